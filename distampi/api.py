@@ -1,0 +1,59 @@
+"""The public names. `import distampi as da` gives each of them."""
+
+from distampi import problems
+from distampi.ampi import solve
+from distampi.bellman.backups import KL, Entropy, Greedy, Minimax, MirrorDescent
+from distampi.errors import (
+    ClusterError,
+    DistampiError,
+    DivergenceError,
+    ProblemError,
+    SettingsError,
+    StorageError,
+    TooLargeError,
+)
+from distampi.evaluation import BRM, LSTD, Falkon, Rollout
+from distampi.method import AMPI, PaperRidge
+from distampi.problems.checker import check
+from distampi.problems.protocol import Problem
+from distampi.rkhs.kernels import Gaussian, Matern
+from distampi.rkhs.nystrom import Nystrom
+from distampi.runtime.clusters import Local, Ray
+from distampi.solution import Solution, load
+from distampi.spaces import Box, Discrete, Domain, Joint
+
+__all__ = [
+    "AMPI",
+    "BRM",
+    "KL",
+    "LSTD",
+    "Box",
+    "ClusterError",
+    "Discrete",
+    "DistampiError",
+    "DivergenceError",
+    "Domain",
+    "Entropy",
+    "Falkon",
+    "Gaussian",
+    "Greedy",
+    "Joint",
+    "Local",
+    "Matern",
+    "Minimax",
+    "MirrorDescent",
+    "Nystrom",
+    "PaperRidge",
+    "Problem",
+    "ProblemError",
+    "Ray",
+    "Rollout",
+    "SettingsError",
+    "Solution",
+    "StorageError",
+    "TooLargeError",
+    "check",
+    "load",
+    "problems",
+    "solve",
+]

@@ -1,0 +1,1 @@
+"""Backups, policies and rollouts."""

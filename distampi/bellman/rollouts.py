@@ -1,0 +1,96 @@
+"""Algorithm 1's inner loop: follow the policy for m steps, and form the target of equation 7."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from distampi.batch import Batch, Tally
+from distampi.bellman.policy import Choice, Policy, draw
+from distampi.problems.protocol import Simulator
+from distampi.spaces import Array
+
+Feasible = Callable[[Array], Array | None]
+
+
+def consult(
+    policy: Policy,
+    states: Array,
+    mask: Array | None,
+    read: Callable[[Choice], tuple[Array, ...]],
+    detail: int = 1,
+) -> tuple[Array, ...]:
+    """Apply the policy a chunk of states at a time, and join what `read` takes from each choice."""
+    size = max(1, policy.chunk // detail**2)
+    chunks = [slice(start, start + size) for start in range(0, len(states) or 1, size)]
+    parts = [
+        read(policy.choose(states[chunk], mask if mask is None else mask[chunk], detail))
+        for chunk in chunks
+    ]
+    return parts[0] if len(parts) == 1 else tuple(map(np.concatenate, zip(*parts, strict=True)))
+
+
+def roll_out(
+    simulator: Simulator,
+    policy: Policy | None,
+    states: Array,
+    actions: Array,
+    steps: int,
+    rng: np.random.Generator,
+) -> tuple[Batch, Tally]:
+    """Take `actions`, then follow the policy, for `steps` steps in all or until the episode ends."""
+    gamma = simulator.domain.gamma
+    last, rewards, terminated, tally = simulator.step(states, actions, rng)
+    discounts = gamma * ~terminated
+    for _ in range(steps - 1):
+        assert policy is not None
+        alive = _alive(discounts)
+        here = last[alive]
+        if not len(here):
+            break
+        chosen, bonus = consult(
+            policy,
+            here,
+            simulator.feasible(here),
+            lambda choice: (
+                choice.actions(draw(choice.decision.probs, rng)),
+                choice.decision.bonus,
+            ),
+        )
+        last[alive], paid, terminated, more = simulator.step(here, chosen, rng)
+        # Without the bonus at the inner steps, a soft backup has the wrong fixed point.
+        rewards[alive] += discounts[alive] * (paid + bonus)
+        discounts[alive] *= gamma * ~terminated
+        tally += more
+    return Batch(states, actions, rewards, discounts, last), tally
+
+
+def _alive(discounts: Array) -> Any:
+    """An index of the rows that go on. A slice where possible, which copies nothing."""
+    return slice(None) if discounts.all() else np.flatnonzero(discounts)
+
+
+def with_targets(batch: Batch, policy: Policy, feasible: Feasible) -> Batch:
+    """Add y = rewards + discounts · v(next_states)."""
+    alive, targets = _alive(batch.discounts), batch.rewards.copy()
+    if len(following := batch.next_states[alive]):
+        mask = feasible(following)
+        (values,) = consult(policy, following, mask, lambda choice: (choice.decision.value,))
+        values *= batch.discounts[alive]
+        targets[alive] += values
+    return batch._replace(targets=targets)
+
+
+def with_next_policy(batch: Batch, policy: Policy, feasible: Feasible) -> Batch:
+    """Add what m = ∞ needs: the policy at the next states, and the targets less their Q."""
+    alive, targets = _alive(batch.discounts), batch.rewards.copy()
+    next_policy = np.zeros((batch.n, policy.q.actions.size))
+    if len(following := batch.next_states[alive]):
+        next_policy[alive], bonus = consult(
+            policy,
+            following,
+            feasible(following),
+            lambda choice: (choice.expected_features(), choice.decision.bonus),
+        )
+        targets[alive] += batch.discounts[alive] * bonus
+    return batch._replace(targets=targets, next_policy=next_policy)

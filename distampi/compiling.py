@@ -1,0 +1,84 @@
+"""Compilation with numba, cached on disk without the cache's two traps.
+
+numba keeps one unlocked index file per function name, so two processes that compile different
+signatures can swap them. It also misses edits to a callee in another file. Here each compiled
+function has exactly one signature, and a name that covers its variant and its callees' source.
+"""
+
+import hashlib
+import inspect
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numba
+import numpy as np
+from numba.core import event, types
+
+logger = logging.getLogger("distampi")
+_LOCK = threading.RLock()
+
+INT = types.int64
+FLOAT = types.float64
+
+
+def reads(dtype: Any, ndim: int) -> types.Array:
+    """The type of an input array. Read-only, so that it also takes Arrow's and Ray's buffers."""
+    return types.Array(numba.from_dtype(np.dtype(dtype)), ndim, "C", readonly=True)
+
+
+def writes(dtype: Any, ndim: int) -> types.Array:
+    """The type of an output array."""
+    return types.Array(numba.from_dtype(np.dtype(dtype)), ndim, "C")
+
+
+class _Announcer(event.Listener):
+    """Tells the user why a first run pauses."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.said = name, False
+
+    def on_start(self, _: event.Event) -> None:
+        if not self.said:
+            logger.info("compiling %s for this machine (once; it is cached)", self.name)
+        self.said = True
+
+    def on_end(self, _: event.Event) -> None:
+        pass
+
+
+class Compiled:
+    """A function that is compiled, or read from the cache, on its first call. Releases the GIL."""
+
+    def __init__(self, function: Any, signature: Sequence[Any], label: str) -> None:
+        self._function, self._signature, self._label = function, tuple(signature), label
+        self._dispatcher: Callable[..., Any] | None = None
+
+    def __call__(self, *args: Any) -> Any:
+        return (self._dispatcher or self._compile())(*args)
+
+    def _compile(self) -> Callable[..., Any]:
+        with _LOCK:
+            if self._dispatcher is None:
+                name = self._function.__name__.strip("_")
+                self._function.__qualname__ = f"{name}_{self._label}"
+                jit = numba.njit([self._signature], cache=True, nogil=True, error_model="numpy")
+                with event.install_listener("numba:compile", _Announcer(name)):
+                    self._dispatcher = jit(self._function)
+            return self._dispatcher
+
+
+def compiled(
+    *signature: Any, variant: object = "", uses: Sequence[Any] = ()
+) -> Callable[[Callable[..., Any]], Compiled]:
+    """Decorate a loop with its one signature.
+
+    `variant` tells apart the closures of one factory, and `uses` lists the objects from other
+    files whose code ends up inside the loop.
+    """
+    digest = hashlib.sha256(repr(variant).encode())
+    for used in uses:
+        with open(inspect.getfile(used), "rb") as source:
+            digest.update(source.read())
+    return lambda function: Compiled(function, signature, digest.hexdigest()[:12])

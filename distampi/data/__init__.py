@@ -1,0 +1,1 @@
+"""Blocks of samples, and the files that hold them."""

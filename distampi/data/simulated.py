@@ -1,0 +1,73 @@
+"""Samples from a simulator, in seeded blocks."""
+
+import copy
+from dataclasses import dataclass
+
+import numpy as np
+
+from distampi.batch import Batch, Tally
+from distampi.bellman.rollouts import roll_out
+from distampi.data.source import Draw, EvenBlocks, Labelling, generator
+from distampi.problems.checker import check
+from distampi.problems.protocol import Problem, Simulator
+from distampi.spaces import Array
+
+
+def block_size(n: int) -> int:
+    """Enough blocks to share out, each small enough for the cache. It depends on n alone."""
+    return int(np.clip(2 ** (n // 32).bit_length() // 2, 2048, 16384))
+
+
+class Simulated:
+    """A `Source` that steps a problem."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.repeatable = True
+        self.fingerprint: list[float] = []
+        self.simulator = simulator = Simulator(problem)
+        self.name, self.domain = simulator.name, simulator.domain
+        self.uniform, self.shared = not simulator.has("sample_states"), not simulator.masked
+        self.masked = simulator.masked
+
+    def check(self) -> None:
+        self.repeatable, self.fingerprint = check(self.simulator.problem)
+
+    def feasible(self, states: Array) -> Array | None:
+        return self.simulator.feasible(states)
+
+    def pilot(self, n: int, rng: np.random.Generator) -> Batch:
+        box, simulator = self.domain.states, self.simulator
+        states = box.spread(n, rng) if self.uniform else simulator.states(n, rng)
+        return Batch(states, simulator.actions(states, rng))
+
+    def draw(self, seed: int, iteration: int, n: int, labelling: Labelling) -> Draw:
+        return _Rollouts(seed, iteration, n, block_size(n), labelling)
+
+    def fork(self) -> "Simulated | None":
+        if not self.repeatable:  # copies of its own generator would repeat each other
+            return None
+        try:
+            return copy.deepcopy(self)
+        except Exception:  # it holds a lock, a file or a handle of some library
+            return None
+
+
+@dataclass(frozen=True)
+class _Rollouts(EvenBlocks):
+    seed: int
+    iteration: int
+    n: int
+    block_size: int
+    labelling: Labelling
+    simulates = True
+
+    def load(self, source: Simulated, block: int) -> tuple[Batch, Tally]:
+        simulator, labelling, span = source.simulator, self.labelling, self.span(block)
+        rng = generator(self.seed, "rollouts", self.iteration, block)
+        states = simulator.states(span.stop - span.start, rng)
+        actions = simulator.actions(states, rng)
+        batch, tally = roll_out(simulator, labelling.policy, states, actions, labelling.steps, rng)
+        return labelling(batch, simulator.feasible, self.iteration, block), tally
+
+    def describe(self, block: int) -> str:
+        return f"block {block} of iteration {self.iteration + 1} (seed {self.seed})"

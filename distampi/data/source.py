@@ -1,0 +1,133 @@
+"""Where samples come from, and the blocks that they come in."""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from distampi.batch import ABSENT, Batch, Tally
+from distampi.bellman.policy import Policy
+from distampi.bellman.rollouts import Feasible
+from distampi.data.arrow import encode, to_arrow
+from distampi.data.folder import Folder
+from distampi.errors import StorageError
+from distampi.spaces import Array, Domain
+
+
+def generator(seed: int, purpose: str, iteration: int = 0, block: int = 0) -> np.random.Generator:
+    """A block's random numbers. They never depend on the worker, so any worker can rebuild it."""
+    key = (zlib.crc32(purpose.encode()), iteration, block)
+    return np.random.Generator(np.random.SFC64(np.random.SeedSequence(seed, spawn_key=key)))
+
+
+class Draw(Protocol):
+    """A recipe for n samples in numbered blocks. It is small, and travels instead of them."""
+
+    @property
+    def n(self) -> int: ...
+
+    @property
+    def blocks(self) -> int: ...
+
+    @property
+    def simulates(self) -> bool:
+        """Whether loading a block runs the user's code."""
+
+    def rows(self, blocks: int) -> int:
+        """The samples in so many blocks, counted from the first."""
+
+    def load(self, source: Any, block: int) -> tuple[Batch, Tally]:
+        """Make one block, with this worker's copy of the source."""
+
+    def describe(self, block: int) -> str: ...
+
+
+class EvenBlocks:
+    """For draws whose blocks, but for the last, all hold `block_size` samples."""
+
+    n: int
+    block_size: int
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.n // self.block_size)
+
+    def rows(self, blocks: int) -> int:
+        return min(self.n, blocks * self.block_size)
+
+    def span(self, block: int) -> slice:
+        return slice(self.rows(block), self.rows(block + 1))
+
+
+@dataclass(frozen=True)
+class Labelling:
+    """What turns an iteration's transitions into rows to fit."""
+
+    policy: Policy
+    steps: int
+    label: Callable[[Batch, Policy, Feasible], Batch]
+    #: The columns that the fit reads. The others are not held on to.
+    columns: tuple[str, ...]
+    #: The run's folder, if whole blocks are to be kept under it.
+    archive: Folder | None = None
+
+    def __call__(self, batch: Batch, feasible: Feasible, iteration: int, block: int) -> Batch:
+        batch = self.label(batch, self.policy, feasible)
+        if self.archive:
+            if block % 64 == 0 and not self.archive.has("run.json"):
+                raise StorageError(
+                    f"A worker cannot see {self.archive}, so the rollouts kept there would be "
+                    "lost. Use a shared file system or a URI for `out`."
+                )
+            record = to_arrow(batch._replace(next_policy=ABSENT))
+            record = record.replace_schema_metadata({"format": "1", "steps": str(self.steps)})
+            folder = self.archive / "rollouts" / f"{iteration + 1:06d}"
+            folder.write(f"{block:06d}.arrow", encode(record))
+        return Batch(**{name: getattr(batch, name) for name in self.columns})
+
+
+class Source(Protocol):
+    """A simulator or a log. Each worker has its own copy."""
+
+    name: str
+    domain: Domain
+    #: Whether τ's states are uniform on the box.
+    uniform: bool
+    #: Whether τ's actions are uniform, whatever the state.
+    shared: bool
+    #: Whether some actions are ruled out in some states.
+    masked: bool
+    #: Numbers that tell it from another source, once it has been checked.
+    fingerprint: list[float]
+
+    def check(self) -> None:
+        """Try it out, and raise if it cannot be used."""
+
+    def feasible(self, states: Array) -> Array | None: ...
+
+    def pilot(self, n: int, rng: np.random.Generator) -> Batch:
+        """About n states and actions from τ, for the coordinator's own use."""
+
+    def draw(self, seed: int, iteration: int, n: int, labelling: Labelling) -> Draw:
+        """An iteration's samples."""
+
+    def fork(self) -> "Source | None":
+        """An independent copy for another thread, if one can be made."""
+
+
+class Fixed(EvenBlocks):
+    """A batch that the coordinator holds, cut into a few blocks so that workers can share it."""
+
+    simulates = False
+
+    def __init__(self, batch: Batch, blocks: int = 8) -> None:
+        self.batch, self.n, self.block_size = batch, batch.n, max(256, -(-batch.n // blocks))
+
+    def load(self, source: Any, block: int) -> tuple[Batch, Tally]:
+        span = self.span(block)
+        return Batch(*(c if not len(c) else c[span] for c in self.batch)), Tally()
+
+    def describe(self, block: int) -> str:
+        return f"block {block} of the preconditioner's sample"

@@ -1,0 +1,121 @@
+"""The method's settings, and the one function that says which of them go together."""
+
+import math
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, PositiveFloat
+
+from distampi.bellman.backups import KL, Backup, Greedy, Minimax, MirrorDescent
+from distampi.errors import SettingsError
+from distampi.evaluation import Evaluation
+from distampi.evaluation.falkon import Falkon
+from distampi.rkhs.kernels import CLOSED_FORMS, Kernel, Matern
+from distampi.rkhs.nystrom import Nystrom
+from distampi.spaces import Box, Domain, Joint
+from distampi.spec import FROM_NUMPY, Function, Spec
+
+MOST_ACTIONS, MOST_ACTION_AXES = 4096, 3
+
+
+class PaperRidge(Spec):
+    """Equation 11: λ = c₀·(log n / n)^(2α/(2α + d)), with α = ν + d/2.
+
+    For the Gaussian kernel, α is infinite and λ = c₀·log n / n.
+    """
+
+    kind: Literal["paper"] = "paper"
+    c0: PositiveFloat = 0.1
+
+    def __call__(self, n: int, nu: float, dim: int) -> float:
+        return self.c0 * (math.log(n) / n) ** (1 - dim / (2 * (nu + dim)))
+
+
+def _q_of(initial: Any) -> Any:
+    """A solution stands for its Q."""
+    return getattr(initial, "q", initial)
+
+
+class AMPI(Spec):
+    """Approximate modified policy iteration. A setting that is left out is chosen.
+
+    n
+        The samples in each iteration: exactly so many if `literal`, otherwise at most.
+    iterations
+        K: exactly so many if `literal`, otherwise at most.
+    evaluation, backup
+        How Q is fitted, and how it gives a policy.
+    kernel, basis, ridge
+        The RKHS, the finite span that stands in for it, and λ.
+    initial_q
+        Q₀: a number, a `Solution`, or a function like `Solution.q`.
+    literal
+        Run the paper's algorithm as printed, with no offset, clipping, averaging,
+        extrapolation or schedule.
+    """
+
+    kind: Literal["ampi"] = "ampi"
+    n: Annotated[int, Field(ge=2, le=10**13), FROM_NUMPY]
+    iterations: Annotated[int, Field(ge=1)] | None = None
+    evaluation: Evaluation | None = None
+    backup: Backup | None = None
+    kernel: Kernel | None = None
+    basis: Nystrom | None = None
+    ridge: PositiveFloat | PaperRidge | None = None
+    initial_q: Annotated[float | Function | None, BeforeValidator(_q_of)] = None
+    literal: bool = False
+
+    def backup_for(self, domain: Domain) -> Backup:
+        return self.backup or (Minimax() if isinstance(domain.actions, Joint) else Greedy())
+
+    def functions(self) -> list[Any]:
+        """The user's own code among the settings."""
+        return [f for f in (self.initial_q, getattr(self.backup, "reference", None)) if callable(f)]
+
+
+def check_supported(method: AMPI, domain: Domain) -> None:
+    """Refuse a combination that cannot be solved, and say what can."""
+    actions, backup = domain.actions, method.backup_for(domain)
+    continuous = isinstance(actions, Box)
+    name = type(backup).__name__
+    refusals = [
+        (
+            isinstance(actions, Joint) and not isinstance(backup, Minimax),
+            f"{name} does not solve games. With Joint actions use Minimax, or leave backup out.",
+        ),
+        (
+            isinstance(backup, Minimax) and not isinstance(actions, Joint),
+            "Minimax needs two players. Give the domain Joint actions, or leave backup out.",
+        ),
+        (
+            continuous and isinstance(backup, MirrorDescent),
+            "MirrorDescent needs Discrete actions. With a Box use Greedy, Entropy or KL.",
+        ),
+        (
+            continuous and isinstance(backup, KL) and isinstance(backup.reference, tuple),
+            "With a Box of actions, KL.reference must be a function (states, actions) → densities.",
+        ),
+        (
+            continuous and isinstance(method.evaluation, Falkon),
+            "Falkon fits one function per action, so it cannot do a Box of actions. Use Rollout.",
+        ),
+        (
+            isinstance(backup, MirrorDescent) and callable(method.initial_q),
+            "MirrorDescent sums its iterates in the basis, so initial_q can only be a number.",
+        ),
+        (
+            actions.dim > MOST_ACTION_AXES
+            if isinstance(actions, Box)
+            else actions.n > MOST_ACTIONS,
+            f"Actions are limited to {MOST_ACTIONS} finite ones, or a Box of {MOST_ACTION_AXES} "
+            f"axes; got {actions}. Choose them in several steps.",
+        ),
+        (
+            isinstance(method.kernel, Matern) and method.kernel.nu not in (None, *CLOSED_FORMS),
+            "With Nystrom, Matern.nu must be 0.5, 1.5 or 2.5.",
+        ),
+    ]
+    for refused, message in refusals:
+        if refused:
+            raise SettingsError(message)
+    if isinstance(method.evaluation, Falkon):
+        method.evaluation.require()

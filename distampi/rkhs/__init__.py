@@ -1,0 +1,1 @@
+"""Kernels, bases, and the solvers for regression in them."""

@@ -1,0 +1,80 @@
+"""Action-value functions: a fitted one, or the user's Q₀."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from distampi.problems.protocol import checked
+from distampi.rkhs.actions import ActionFeatures, OneHot, contract
+from distampi.rkhs.features import Features
+from distampi.spaces import Array
+
+
+@dataclass(frozen=True, eq=False)
+class QFunction:
+    """Q(s, a) = offset + ψ(a)ᵀ·weights·φ(s), with weights of shape (J, M)."""
+
+    features: Features
+    actions: ActionFeatures
+    weights: Array
+    offset: float = 0.0
+
+    def __reduce__(self) -> Any:  # leave the cached evaluator behind
+        return type(self), (self.features, self.actions, self.weights, self.offset)
+
+    @cached_property
+    def _evaluate(self) -> Callable[[Array], Array]:
+        if not self.weights.any():
+            return lambda states: np.zeros((len(states), len(self.weights)))
+        return self.features.evaluator(self.weights)
+
+    def rows(self, states: Array) -> Array:
+        """(n, J): the functions qⱼ, without the offset."""
+        return self._evaluate(states)
+
+    def __call__(self, states: Array, actions: Array) -> Array:
+        return self.offset + self.actions.at(self.rows(states), actions)
+
+    def widened(self) -> "QFunction":
+        """The same function, computed in float64."""
+        return replace(self, features=self.features.widened())
+
+    def __add__(self, other: "QFunction") -> "QFunction":
+        return replace(
+            self, weights=self.weights + other.weights, offset=self.offset + other.offset
+        )
+
+    def __mul__(self, factor: float) -> "QFunction":
+        return replace(self, weights=factor * self.weights, offset=factor * self.offset)
+
+    def __sub__(self, other: "QFunction") -> "QFunction":
+        return self + other * -1.0
+
+
+@dataclass(frozen=True)
+class GivenQ:
+    """Q₀ as the user's function: of states for finite actions, of states and actions for a box."""
+
+    function: Callable[..., Any]
+    actions: ActionFeatures
+    offset: float = 0.0
+
+    def rows(self, states: Array) -> Array:
+        n, actions = len(states), self.actions
+        if isinstance(actions, OneHot):
+            given = self.function(states.copy())
+            return checked(given, (n, *actions.space.shape), "initial_q", "Q", states).reshape(
+                n, -1
+            )
+        # Interpolate it between the centres of the action kernel.
+        nodes = [axis.features.centers.T for axis in actions.axes]
+        grid = np.stack(np.meshgrid(*nodes, indexing="ij"), axis=-1).reshape(-1, len(nodes))
+        pairs = np.repeat(states, len(grid), axis=0), np.tile(grid, (n, 1))
+        values = checked(self.function(*pairs), (n * len(grid),), "initial_q", "Q", pairs[0])
+        return contract(values.reshape(n, -1), [np.linalg.pinv(m) for m in actions.on_nodes(nodes)])
+
+    def __call__(self, states: Array, actions: Array) -> Array:
+        return self.actions.at(self.rows(states), actions)

@@ -1,0 +1,154 @@
+"""Products with the n × M kernel matrix that never store it: each tile is used as it is made."""
+
+import math
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba.extending import register_jitable
+
+from distampi.compiling import Compiled, compiled, reads, writes
+from distampi.rkhs import kernels, lanes, tiles
+from distampi.rkhs.tiles import ROWS, STRIDE, dot, fill, scatter
+from distampi.spaces import Array
+
+#: Rows summed in the working precision before their sum moves into float64.
+_FLUSH = 128
+
+
+def padded(array: Array, dtype: Any) -> Array:
+    """A copy on a cache line, its last axis filled up with zeros to whole turns of a loop."""
+    itemsize = np.dtype(dtype).itemsize
+    length = -(-array.shape[-1] * itemsize // STRIDE) * STRIDE // itemsize
+    count = math.prod(array.shape[:-1]) * length
+    raw = np.zeros(count + 64 // itemsize, dtype)
+    start = -raw.ctypes.data % 64 // itemsize
+    out = raw[start : start + count].reshape(*array.shape[:-1], length)
+    out[..., : array.shape[-1]] = array
+    return out
+
+
+@register_jitable
+def _scratch(centers: Array) -> tuple[Array, Array]:
+    """Room for a tile, on a cache line, and for its points."""
+    count = ROWS * centers.shape[1]
+    raw = np.empty(count + 16, centers.dtype)
+    start = (64 - np.int64(raw.ctypes.data) % 64) % 64 // raw.itemsize
+    tile = raw[start : start + count].reshape(ROWS, centers.shape[1])
+    return tile, np.zeros((ROWS, len(centers)), centers.dtype)
+
+
+class Loops(NamedTuple):
+    """The loops for one kernel and precision.
+
+    `points` is (n, D). `centers`, which is (D, M), and all weights and sums are `padded`.
+    """
+
+    matrix: Compiled
+    evaluate: Compiled
+    sweep: Compiled
+
+
+@cache
+def loops(smoothness: float, dtype: str) -> Loops:
+    profile = kernels.CLOSED_FORMS[smoothness].__name__
+    return Loops(*(build(profile, dtype) for build in (_matrix, _evaluate, _sweep)))
+
+
+def _loop(profile: str, dtype: str, *rest: Any) -> Any:
+    shared = (reads(dtype, 2), reads(dtype, 2))
+    return compiled(*shared, *rest, variant=(profile, dtype), uses=(kernels, lanes, tiles))
+
+
+def _matrix(profile: str, dtype: str) -> Compiled:
+    @_loop(profile, dtype, writes("f8", 2))
+    def kernel_matrix(points: Array, centers: Array, out: Array) -> None:
+        tile, rows = _scratch(centers)
+        for start in range(0, len(points), ROWS):
+            count = min(ROWS, len(points) - start)
+            for r in range(count):
+                for axis in range(points.shape[1]):
+                    rows[r, axis] = points[start + r, axis]
+            fill(tile, rows, centers, profile)
+            for r in range(count):
+                for m in range(out.shape[1]):
+                    out[start + r, m] = tile[r, m]
+
+    return kernel_matrix
+
+
+def _evaluate(profile: str, dtype: str) -> Compiled:
+    @_loop(profile, dtype, reads(dtype, 2), writes("f8", 2))
+    def kernel_values(points: Array, centers: Array, weights: Array, out: Array) -> None:
+        """out = K @ weights.T"""
+        tile, rows = _scratch(centers)
+        dots = np.empty(ROWS)
+        for start in range(0, len(points), ROWS):
+            count = min(ROWS, len(points) - start)
+            for r in range(count):
+                for axis in range(points.shape[1]):
+                    rows[r, axis] = points[start + r, axis]
+            fill(tile, rows, centers, profile)
+            for j in range(len(weights)):
+                dot(tile, weights[j], dots)
+                for r in range(count):
+                    out[start + r, j] = dots[r]
+
+    return kernel_values
+
+
+def _sweep(profile: str, dtype: str) -> Compiled:
+    mix_types = (reads("i8", 1), reads("i8", 1), reads("f8", 2))
+    outputs = (writes("f8", 2), writes(dtype, 3), writes("f8", 3))
+
+    @_loop(profile, dtype, *mix_types, reads(dtype, 3), *outputs)
+    def kernel_sweep(
+        points: Array,
+        centers: Array,
+        order: Array,
+        first: Array,
+        mix: Array,
+        weights: Array,
+        residuals: Array,
+        partial: Array,
+        sums: Array,
+    ) -> None:
+        """For each column c: residuals[c] −= Φ·weights[c], then sums[c] += Φᵀ·residuals[c].
+
+        Row i of Φ is k(points[i], centers) · mix[i, j] in the block first[i] + j. `order` sorts
+        the rows by `first`, so that those of a tile share their blocks. Columns past
+        len(weights) only take the second step. `partial` is zero before and after.
+        """
+        tile, rows = _scratch(centers)
+        dots, factors = np.empty(ROWS), np.empty(ROWS, points.dtype)
+        start = pending = 0
+        while start < len(order):
+            block, count = first[order[start]], 0
+            while count < min(ROWS, len(order) - start) and first[order[start + count]] == block:
+                for axis in range(points.shape[1]):
+                    rows[count, axis] = points[order[start + count], axis]
+                count += 1
+            fill(tile, rows, centers, profile)
+            for c in range(len(weights)):
+                for j in range(mix.shape[1]):
+                    dot(tile, weights[c, block + j], dots)
+                    for r in range(count):
+                        residuals[c, order[start + r]] -= mix[order[start + r], j] * dots[r]
+            for c in range(len(residuals)):
+                for j in range(mix.shape[1]):
+                    for r in range(ROWS):
+                        i = order[start + min(r, count - 1)]
+                        factors[r] = residuals[c, i] * mix[i, j] if r < count else 0.0
+                    scatter(tile, factors, partial[c, block + j])
+            start += count
+            pending += count
+            if pending >= _FLUSH or start == len(order) or first[order[start]] != block:
+                pending = 0
+                for c in range(len(residuals)):
+                    for j in range(block, block + mix.shape[1]):
+                        source, target = partial[c, j], sums[c, j]
+                        for m in range(len(target)):
+                            target[m] += source[m]
+                            source[m] = 0
+
+    return kernel_sweep

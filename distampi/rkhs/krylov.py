@@ -1,0 +1,51 @@
+"""A minimal-residual Krylov method that measures its residuals as functions, not as weights.
+
+SciPy's GMRES knows only the Euclidean norm, which says nothing about the coefficients of kernels.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from distampi.rkhs.ridge import inner
+from distampi.spaces import Array
+
+#: How far the recurrence may shrink the residual before rounding makes it untrustworthy.
+_TRUSTED_DROP = 1e-5
+
+
+def minimal_residual(
+    apply: Callable[[Array], Array],
+    target: Array,
+    measure: Callable[[Array], Array],
+    goal: float,
+    depth: int,
+) -> tuple[Array, bool]:
+    """Solve apply(x) = target, where `apply` is near the identity, in at most `depth` steps.
+
+    It minimises the norm of the linear map `measure` of the residual (the method is Orthodir,
+    equivalent to GMRES). It returns x, and whether that norm came down to `goal`, or as far as
+    can be trusted.
+    """
+    x, seen = np.zeros_like(target), measure(target)
+    goal = max(goal, _TRUSTED_DROP * float(np.linalg.norm(seen)))
+    direction = target
+    kept: list[tuple[Array, Array, Array]] = []
+    while np.linalg.norm(seen) > goal:
+        if len(kept) == depth:
+            return x, False
+        image = apply(direction)
+        shadow = measure(image)
+        for old_direction, old_image, old_shadow in kept:
+            overlap = inner(shadow, old_shadow)
+            direction = direction - overlap * old_direction
+            image, shadow = image - overlap * old_image, shadow - overlap * old_shadow
+        norm = float(np.linalg.norm(shadow))
+        if not norm > 0:
+            return x, False
+        kept.append((direction / norm, image / norm, shadow / norm))
+        length = inner(seen, kept[-1][2])
+        x += length * kept[-1][0]
+        seen = seen - length * kept[-1][2]
+        direction = kept[-1][1]
+    return x, True

@@ -1,0 +1,182 @@
+"""The Nyström basis: the kernel at M centres, shared by all actions."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
+from scipy.linalg import lapack, solve_triangular
+
+from distampi.batch import Batch, Samples
+from distampi.rkhs.actions import ActionFeatures
+from distampi.rkhs.basis import Coarse, Equations, Precision, Residual
+from distampi.rkhs.features import KernelFeatures
+from distampi.rkhs.function import QFunction
+from distampi.rkhs.preconditioner import FLOAT32_FLOOR, Preconditioner
+from distampi.rkhs.ridge import inner
+from distampi.spaces import Array
+from distampi.spec import Spec
+
+#: The error of a sum of kernels in float32, for each unit of the weights' norm.
+_FLOAT32_ERROR = 1e-7
+
+
+def _count_or_states(value: Any) -> Any:
+    array = np.asarray(value)
+    if array.ndim and (array.ndim != 2 or not array.size):
+        raise ValueError(f"give a count or an (M, d) array of states; got the shape {array.shape}.")
+    if array.ndim and not np.isfinite(array.astype(float)).all():
+        raise ValueError("the states hold NaN or infinity.")
+    return array.tolist()
+
+
+Centers = Annotated[
+    PositiveInt | tuple[tuple[float, ...], ...] | None, BeforeValidator(_count_or_states)
+]
+
+
+class Nystrom(Spec):
+    """Q is a sum of kernels at `centers`: a count M, or an (M, d) array of states.
+
+    `tolerance` is the solver's error as a share of the statistical error. `precision` fixes the
+    arithmetic; left out, it is float32 until rounding would exceed the tolerance.
+    `action_centers` is the number of centres on each axis of continuous actions.
+    """
+
+    kind: Literal["nystrom"] = "nystrom"
+    centers: Centers = None
+    action_centers: Annotated[int, Field(ge=2, le=64)] | None = None
+    tolerance: PositiveFloat | None = None
+    precision: Precision | None = None
+
+    @property
+    def count(self) -> int:
+        """M."""
+        return len(self.centers) if isinstance(self.centers, tuple) else self.centers or 0
+
+
+class NystromBasis:
+    """Weights are the coefficients of k(·, centers), so P is the centres' kernel matrix."""
+
+    kind = "nystrom"
+    one_pass = False
+    patience = 25
+
+    def __init__(
+        self,
+        features: KernelFeatures,
+        actions: ActionFeatures,
+        ridge: float,
+        pilot: Samples,
+        *,
+        tolerance: float,
+        shared: bool,
+        may_widen: bool,
+    ) -> None:
+        """`pilot` is a sample of τ. τ never changes, so one factorisation serves the whole run."""
+        self.features, self.actions = features, actions
+        self.ridge, self.tolerance = ridge, tolerance
+        self._exact = features.widened()
+        self._pilot, self._shared, self._may_widen = pilot, shared, may_widen
+        self._factor(pilot, shared)
+
+    def _factor(self, sample: Samples, shared: bool) -> None:
+        self._preconditioner = Preconditioner(
+            self.features, self.actions, self.ridge, sample, shared=shared
+        )
+
+    def precondition(self, gradient: Array) -> Array:
+        return self._preconditioner(gradient)
+
+    @property
+    def dimension(self) -> float:
+        return self._preconditioner.dimension
+
+    def function(self, weights: Array, offset: float) -> QFunction:
+        return QFunction(self.features, self.actions, weights, offset)
+
+    def weights(self, q: QFunction) -> Array:
+        return q.weights
+
+    def coefficients(self, weights: Array) -> Array:
+        return weights
+
+    def equations(self, samples: Samples, *, centred: bool) -> Equations:
+        return _Passes(self, samples, samples.sum(_total) / samples.n if centred else 0.0)
+
+    def _at_centers(self, weights: Array) -> Array:
+        return np.ascontiguousarray(self._exact.evaluator(weights)(self._exact.centers).T)
+
+    def penalty(self, weights: Array) -> Array:
+        if not weights.any():
+            return np.zeros_like(weights)
+        floor = FLOAT32_FLOOR if self.features.precision == "float32" else 0.0
+        return self._at_centers(weights) + floor / self.ridge * weights
+
+    def coarse(self, count: int) -> Coarse:
+        """The span of the centres that a pivoted Cholesky factorisation takes first."""
+        candidates = replace(self._exact, centers=self._exact.centers[: 4 * count])
+        factor, pivots, rank, _ = lapack.dpstrf(candidates.matrix(candidates.centers), tol=1e-10)
+        chosen = pivots[: min(count, rank)] - 1
+        unwhiten = solve_triangular(factor[: len(chosen), : len(chosen)], np.eye(len(chosen)))
+        vectors = np.zeros((len(chosen), self.features.size))
+        vectors[:, chosen] = unwhiten.T
+        few = replace(self._exact, centers=self._exact.centers[chosen])
+        return Coarse(vectors, lambda states: few.matrix(states) @ unwhiten)
+
+    def rounding(self, weights: Array) -> float:
+        if self.features.precision == "float64":
+            return 0.0
+        # What the floor takes away, to first order and doubled, and the rounding of each sum.
+        bias = 2 * self._at_centers(FLOAT32_FLOOR * self.precondition(weights))
+        squares = np.mean(bias**2, axis=1) + _FLOAT32_ERROR**2 * np.sum(weights**2, axis=1)
+        return float(np.sqrt(self.actions.shares @ squares))
+
+    def widen(self) -> bool:
+        if self.features.precision == "float64" or not self._may_widen:
+            return False
+        self.features = self._exact
+        self._factor(self._pilot, self._shared)
+        return True
+
+    def sharpen(self, samples: Samples) -> None:
+        if not self.widen():
+            self._factor(samples.head(32 * self.features.size * self.actions.size), shared=False)
+
+
+def _total(batches: Iterable[Batch]) -> float:
+    return float(sum(batch.targets.sum() for batch in batches))
+
+
+def _residual_sums(
+    batches: Iterable[Batch], q: QFunction, with_targets: bool
+) -> tuple[Array, float, float]:
+    """Φᵀe, Σe and Σe², where e = targets − Q, or −Q."""
+    sweep = q.features.sweep(q.weights[None], 1)
+    total = squares = 0.0
+    for batch in batches:
+        targets = batch.targets - q.offset if with_targets else np.zeros(batch.n)
+        residuals = sweep.add(batch.states, q.actions.mix(batch.actions), targets[None])
+        total += residuals.sum()
+        squares += inner(residuals, residuals)
+    return sweep.sums()[0], total, squares
+
+
+class _Passes:
+    """The normal equations of samples that stay with the workers: each product is one pass."""
+
+    def __init__(self, basis: NystromBasis, samples: Samples, offset: float) -> None:
+        self._basis, self._samples, self.offset = basis, samples, offset
+
+    def _pass(self, weights: Array, with_targets: bool) -> Residual:
+        q = self._basis.function(weights, self.offset)
+        sums = self._samples.sum(_residual_sums, q, with_targets)
+        return Residual(*(total / self._samples.n for total in sums))
+
+    def residual(self, weights: Array) -> Residual:
+        return self._pass(weights, True)
+
+    def product(self, direction: Array) -> tuple[Array, float]:
+        gradient, mean, _ = self._pass(-direction, False)
+        return gradient, mean

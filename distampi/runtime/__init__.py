@@ -1,0 +1,1 @@
+"""Where the sums are computed: on threads of this process, or on Ray actors."""

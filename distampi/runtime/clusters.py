@@ -1,0 +1,52 @@
+"""Settings for where a run happens. They never change its samples, so a run can resume elsewhere."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from distampi.machine import GIB, free_memory
+from distampi.spec import Spec
+
+
+class _Cluster(Spec):
+    #: GiB of batches that each process keeps in memory. The rest spill to Arrow files.
+    memory: PositiveFloat | None = None
+    #: The folder that they spill to. Left out, it is the system's temporary folder.
+    spill: str | None = None
+
+    def budget(self, neighbours: int = 1) -> int:
+        """The bytes for batches, in a process that shares its machine with others like it."""
+        if self.memory:
+            return int(self.memory * GIB)
+        return min(GIB, free_memory() // (4 * neighbours))
+
+
+class Local(_Cluster):
+    """This process, on `threads` threads: all its cores by default. Each steps its own deep copy.
+
+    Use `threads=1` if the simulator changes state that its copies share, such as a global.
+    """
+
+    kind: Literal["local"] = "local"
+    threads: PositiveInt | None = None
+
+
+class Ray(_Cluster):
+    """Ray actors: `workers` of them, with `cpus` threads each. By default they fill the cluster.
+
+    It joins the cluster at `address`, the one that this process is in, or one that runs on this
+    machine. With none to join, it starts a private one on loopback and stops it afterwards.
+
+    `timeout` is the seconds that a worker may be overdue before it is replaced. `wait` is the
+    seconds to wait for a first worker, at the start or after losing them all.
+    """
+
+    kind: Literal["ray"] = "ray"
+    workers: PositiveInt | None = None
+    address: str | None = None
+    cpus: PositiveInt = 1
+    timeout: PositiveFloat | None = None
+    wait: PositiveFloat = 120.0
+
+
+Cluster = Annotated[Local | Ray, Field(discriminator="kind")]

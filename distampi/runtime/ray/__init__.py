@@ -1,0 +1,1 @@
+"""The pool of Ray actors. Nothing outside this package imports Ray."""

@@ -1,0 +1,90 @@
+"""The Ray actor: a worker that adds up its share of a sum and hands it over when asked."""
+
+import itertools
+import os
+import time
+from collections.abc import Callable
+from functools import reduce
+from typing import Any, NamedTuple
+
+import ray
+
+from distampi import machine
+from distampi.errors import ClusterError
+from distampi.runtime.clusters import Ray
+from distampi.runtime.pool import Order, add
+from distampi.runtime.threads import ThreadPool
+
+
+class Badge(NamedTuple):
+    """Who an actor is, and how many bytes of batches it can hold."""
+
+    node: str
+    memory: int
+    disk: int
+
+
+class Request(NamedTuple):
+    """One sum. It is put in the object store once, so each node fetches it once."""
+
+    number: int
+    #: In a list, so that Ray leaves it as a reference. It changes only with the iteration.
+    order: list[Any]
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+
+
+class Actor:
+    """Ray never restarts it: one that lost its running total would give a wrong sum."""
+
+    def start(self, packed_source: bytes, settings: Ray, spill: str | None) -> Badge:
+        """The user's code loads here, because a constructor's error looks like a crash."""
+        os.environ["HOME"] = os.environ.get("DISTAMPI_HOME") or os.path.expanduser("~")
+        try:
+            source = ray.cloudpickle.loads(packed_source)
+        except ImportError as error:
+            raise missing_module(error) from None
+        budget = settings.budget(max(1, machine.cores() // settings.cpus))
+        self._pool = ThreadPool(source, settings.cpus, budget, spill or _session_folder())
+        self._pool.__enter__()
+        self._number, self._total = -1, None
+        self._order: tuple[Any, Order] | None = None
+        return Badge(ray.get_runtime_context().get_node_id(), *self._pool.store.capacity())
+
+    def apply(self, request: Request, blocks: list[range], report: bool) -> tuple[float, Any]:
+        """Add these blocks to the total. Return the seconds taken and, if asked, the total."""
+        started = time.perf_counter()
+        if request.number != self._number:
+            self._number, self._total = request.number, None
+        if blocks:
+            try:
+                if not self._order or self._order[0] != request.order[0]:
+                    self._order = request.order[0], ray.get(request.order[0])
+                chain = itertools.chain(*blocks)
+                part = self._pool.sum(self._order[1], chain, request.function, request.args)
+            except ModuleNotFoundError as error:
+                raise missing_module(error) from error
+            self._total = add(self._total, part)
+        return time.perf_counter() - started, self._total if report else None
+
+    def combine(self, *totals: Any) -> tuple[None, Any]:
+        """A node of the tree that adds up the actors' totals."""
+        return None, reduce(add, totals)
+
+    def ping(self) -> None:
+        pass
+
+    def close(self) -> None:
+        self._pool.__exit__()
+
+
+def missing_module(error: ImportError) -> ClusterError:
+    return ClusterError(
+        f"A worker cannot import {error.name or error!r}. Install it on every node, import it at "
+        "the top of the simulator's file so that it is shipped, or use `distampi submit`."
+    )
+
+
+def _session_folder() -> str:
+    """Under Ray's own folder, where the files of an actor that was killed are cleared with it."""
+    return ray._private.worker.global_worker.node.get_session_dir_path()

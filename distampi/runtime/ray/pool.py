@@ -1,0 +1,125 @@
+"""The pool on Ray: broadcast a request, schedule it, and add the actors' totals up as a tree."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import reduce
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from distampi import machine
+from distampi.batch import Tally
+from distampi.data.source import Source
+from distampi.runtime.clusters import Ray
+from distampi.runtime.pool import Order, add
+from distampi.runtime.ray import shipping
+from distampi.runtime.ray.actor import Request
+from distampi.runtime.ray.connection import connected
+from distampi.runtime.ray.crew import Crew, Member, outcome
+from distampi.runtime.ray.schedule import OVERDUE_SECONDS, Record, Schedule
+
+#: The most totals that an actor adds at once, and that the head ever receives for one sum.
+FAN_IN, HEAD_FAN_IN = 16, 4
+
+Totals = list[tuple[Member, Any]]
+
+
+@contextmanager
+def ray_pool(settings: Ray, source: Source, code: Any) -> Iterator["RayPool"]:
+    with shipping.by_value(code):
+        packed = shipping.pack(source, source.name)
+        with connected(settings), machine.blas_threads(1):
+            crew = Crew(settings, packed)
+            try:
+                crew.assemble()
+                yield RayPool(crew, settings)
+            finally:
+                crew.disband()
+
+
+class RayPool:
+    def __init__(self, crew: Crew, settings: Ray) -> None:
+        self.crew, self._settings = crew, settings
+        self._numbers = itertools.count()
+        self._records: dict[bool, Record] = {}
+        #: The totals that the head has received.
+        self.received = 0
+
+    @property
+    def recoveries(self) -> int:
+        return self.crew.losses
+
+    @property
+    def threads(self) -> int:
+        return max(1, len(self.crew.members)) * self._settings.cpus
+
+    def capacity(self) -> int:
+        return self.crew.capacity()
+
+    def _record(self, order: Order) -> Record:
+        kept = bool(order.key)
+        if kept not in self._records or self._records[kept].order is not order:
+            self._records[kept] = Record(order, ray.put(order))
+            if kept:
+                for member in self.crew.members:
+                    member.holds.clear()
+        return self._records[kept]
+
+    def sum(
+        self, order: Order, blocks: range, function: Callable[..., Any], args: tuple[Any, ...]
+    ) -> tuple[Any, Tally]:
+        record = self._record(order)
+        request = ray.put(Request(next(self._numbers), [record.reference], function, args))
+        schedule = Schedule(self.crew, self._settings, record, request, function, blocks)
+        while True:
+            totals = schedule.totals()
+            if (result := self._reduce(list(totals.items()))) is not None:
+                return result
+            # Something was lost on the way up. Actors keep their totals, so only its share is redone.
+            pings = {member: member.handle.ping.remote() for member in totals}
+            answered = self._await(list(pings.values()))
+            for member, ping in pings.items():
+                if ping not in answered:
+                    schedule.lose(member, "it stopped answering")
+                elif isinstance(error := outcome(ping), RayError):
+                    schedule.lose(member, error)
+            schedule.forget_totals()
+
+    def _await(self, references: list[Any]) -> set[Any]:
+        seconds = self._settings.timeout or OVERDUE_SECONDS
+        return set(ray.wait(references, num_returns=len(references), timeout=seconds)[0])
+
+    def _results(self, references: list[Any]) -> list[Any] | None:
+        if len(self._await(references)) < len(references):
+            return None
+        results = [outcome(reference) for reference in references]
+        return None if any(isinstance(result, RayError) for result in results) else results
+
+    def _reduce(self, totals: Totals) -> Any:
+        """The sum of the totals, or None if one was lost. Each node adds up its own first."""
+        while len(totals) > HEAD_FAN_IN:
+            receipts, above = [], []
+            for group in _groups(totals):
+                leader, total = group[0]
+                if len(group) > 1:
+                    combine = leader.handle.combine.options(num_returns=2)
+                    receipt, total = combine.remote(*(part for _, part in group))
+                    receipts.append(receipt)
+                above.append((leader, total))
+            if self._results(receipts) is None:
+                return None
+            totals = above
+        self.received += len(totals)
+        results = self._results([total for _, total in totals])
+        return None if results is None else reduce(add, results)
+
+
+def _groups(totals: Totals) -> list[Totals]:
+    """The groups for one level of the tree: within nodes until each has one total, then across."""
+    nodes: dict[str, Totals] = {}
+    for member, total in totals:
+        nodes.setdefault(member.badge.node, []).append((member, total))
+    lots = list(nodes.values()) if len(nodes) < len(totals) else [totals]
+    return [lot[start : start + FAN_IN] for lot in lots for start in range(0, len(lot), FAN_IN)]

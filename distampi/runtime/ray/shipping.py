@@ -1,0 +1,69 @@
+"""Sending the user's own modules along with their objects, so that workers need not have them."""
+
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ray import cloudpickle
+
+from distampi.errors import ProblemError
+
+_INSTALLED = ("site-packages", "dist-packages")
+
+
+def _root(module: ModuleType) -> Path | None:
+    """The folder that a module of the user's own was imported from. None for installed ones."""
+    file = getattr(module, "__file__", None)
+    if not isinstance(file, str) or not file.endswith(".py"):
+        return None
+    path = Path(file).resolve()
+    if module.__name__.partition(".")[0] == "distampi" or set(_INSTALLED) & set(path.parts):
+        return None
+    if path.is_relative_to(sysconfig.get_path("stdlib")):
+        return None
+    depth = module.__name__.count(".") + (path.name == "__init__.py")
+    return path.parents[min(depth, len(path.parents) - 1)]
+
+
+def own_modules(objects: Iterable[Any]) -> list[ModuleType]:
+    """The modules that define these objects, and all imported from the same folders."""
+    homes = [sys.modules.get(getattr(thing, "__module__", None) or "") for thing in objects]
+    # A notebook's classes have no file, but its imports come from the current folder.
+    roots = {
+        _root(home) if hasattr(home, "__file__") else Path.cwd().resolve() for home in homes if home
+    } - {None}
+    if not roots:
+        return []
+    return [
+        module
+        for name, module in list(sys.modules.items())
+        if name != "__main__" and getattr(module, "__name__", "") == name and _root(module) in roots
+    ]
+
+
+@contextmanager
+def by_value(objects: Iterable[Any]) -> Iterator[None]:
+    """For a while, pickle the code of these objects itself instead of its name."""
+    already = cloudpickle.list_registry_pickle_by_value()
+    modules = [module for module in own_modules(objects) if module.__name__ not in already]
+    for module in modules:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        for module in modules:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+def pack(thing: Any, name: str) -> bytes:
+    try:
+        return cloudpickle.dumps(thing)
+    except Exception as error:
+        raise ProblemError(
+            f"{name} cannot be sent to Ray's workers: {error}. Open files, locks and connections "
+            "on first use instead of holding them, or run in this process with da.Local()."
+        ) from error

@@ -1,0 +1,56 @@
+"""A process's batches: Arrow record batches in memory up to a budget, and IPC files beyond it."""
+
+import shutil
+import tempfile
+import threading
+from pathlib import Path
+
+import pyarrow as pa
+
+from distampi.batch import Batch, Tally
+from distampi.data.arrow import encode, from_arrow, to_arrow
+from distampi.data.folder import Folder
+
+
+class Store:
+    """Holds the blocks of one draw. Threads may share it."""
+
+    def __init__(self, budget: int, spill: str | None) -> None:
+        self._budget, self._used = budget, 0
+        self._root = Path(spill or tempfile.gettempdir()).expanduser()
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        self._blocks: dict[int, tuple[pa.RecordBatch | str, Tally]] = {}
+        self._lock = threading.Lock()
+
+    def __contains__(self, block: int) -> bool:
+        return block in self._blocks
+
+    def capacity(self) -> tuple[int, int]:
+        """The bytes that it can hold in memory, and on disk."""
+        self._root.mkdir(parents=True, exist_ok=True)
+        return self._budget, shutil.disk_usage(self._root).free
+
+    def put(self, block: int, batch: Batch, tally: Tally) -> None:
+        record = to_arrow(batch)
+        size = record.get_total_buffer_size()
+        with self._lock:
+            if self._used + size <= self._budget:
+                self._used += size
+                self._blocks[block] = record, tally
+                return
+            self._folder = self._folder or tempfile.TemporaryDirectory("", "distampi-", self._root)
+        Folder.at(self._folder.name).write(f"{block}.arrow", encode(record))
+        self._blocks[block] = f"{self._folder.name}/{block}.arrow", tally
+
+    def get(self, block: int) -> tuple[Batch, Tally]:
+        record, tally = self._blocks[block]
+        if isinstance(record, str):
+            with pa.memory_map(record) as file:
+                record = pa.ipc.open_file(file).get_batch(0)
+        return from_arrow(record), tally
+
+    def clear(self) -> None:
+        self._blocks, self._used = {}, 0
+        if self._folder:
+            self._folder.cleanup()
+            self._folder = None

@@ -1,0 +1,1 @@
+"""What an iteration draws, and what becomes of its fit: as printed, or the frugal default."""

@@ -1,0 +1,168 @@
+"""What the two schemes share: the iterate, its policy, and the watch for divergence."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import asdict, dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from distampi.batch import Tally
+from distampi.bellman.backups import Minimax, MirrorDescent
+from distampi.bellman.policy import Policy
+from distampi.data.source import Source, generator
+from distampi.errors import DivergenceError
+from distampi.evaluation import Evaluation, Rollout
+from distampi.method import AMPI
+from distampi.rkhs.basis import Basis, Precision
+from distampi.rkhs.function import GivenQ, QFunction
+from distampi.rkhs.ridge import Fit
+from distampi.runtime.pool import Pool
+from distampi.schemes.guard import Guard
+from distampi.solution import Status
+from distampi.spaces import Array
+from distampi.tuning.building import build
+
+PROBES = 2048
+#: A sup norm of noise is about this many times its root mean square, at most.
+PEAK = 8.0
+
+
+def rms(values: Array) -> float:
+    return math.sqrt(float(np.mean(np.square(values))))
+
+
+class Context(NamedTuple):
+    """A run's fixed parts. `method` is as the user gave it."""
+
+    method: AMPI
+    source: Source
+    pool: Pool
+    seed: int
+
+
+@dataclass
+class State:
+    """All that the next iteration depends on. A checkpoint stores it."""
+
+    iteration: int = 0
+    q: QFunction | None = None
+    earlier: QFunction | None = None
+    precision: Precision = "float32"
+    #: The lowest and highest reward seen, and whether any episode was seen to end.
+    rewards: list[float] = field(default_factory=list)
+    ends: bool = False
+    #: The largest |Q₀| at the probes.
+    start: float = 0.0
+    converged: bool = False
+    guard: dict[str, Any] = field(default_factory=dict)
+
+
+class Scheme(ABC):
+    #: Whether a fit has a constant that is not penalised.
+    centred: ClassVar[bool]
+    #: The method with every setting of the regression filled in, and the basis built from it.
+    used: AMPI
+    basis: Basis
+
+    def __init__(self, context: Context, state: State) -> None:
+        self.context, self.state = context, state
+        self.domain = context.source.domain
+        self.backup = context.method.backup_for(self.domain)
+        self.probes = context.source.pilot(PROBES, generator(context.seed, "probes"))
+        self.guard = Guard(**state.guard)
+
+    def adopt(self, used: AMPI) -> None:
+        _, source, pool, seed = self.context
+        self.used, self.basis = used, build(used, source, pool, seed, self.state.precision)
+
+    @property
+    @abstractmethod
+    def n(self) -> int:
+        """The samples for the next iteration."""
+
+    @property
+    @abstractmethod
+    def status(self) -> Status: ...
+
+    @abstractmethod
+    def advance(self, fit: Fit, change: Array, tally: Tally) -> None:
+        """Take the next iterate from a fit, which moved Q by `change` at the probes."""
+
+    @property
+    def limit(self) -> int:
+        """K. Left out, it is enough for γᴷ to pass 10⁻⁸, and for the default's averaging."""
+        return self.context.method.iterations or 200 + math.ceil(20 / (1 - self.domain.gamma))
+
+    @property
+    def evaluation(self) -> Evaluation:
+        assert self.used.evaluation is not None
+        return Rollout(steps=1) if self.guard.owed else self.used.evaluation
+
+    @property
+    def start(self) -> QFunction:
+        """The iterate, or before the first one the constant part of Q₀."""
+        if self.state.q:
+            return self.state.q
+        given = self.context.method.initial_q
+        shape = (self.basis.actions.size, self.basis.features.size)
+        return self.basis.function(np.zeros(shape), given if isinstance(given, float) else 0.0)
+
+    @property
+    def policy(self) -> Policy:
+        """The policy that the next iteration evaluates."""
+        given = self.context.method.initial_q
+        q = (
+            GivenQ(given, self.basis.actions)
+            if callable(given) and not self.state.q
+            else self.start
+        )
+        return Policy(q, self.backup, self.state.earlier)
+
+    @property
+    def answer(self) -> Policy:
+        """What the run would return if it stopped now."""
+        return self.policy
+
+    def at_probes(self, q: QFunction | GivenQ) -> Array:
+        return q(self.probes.states, self.probes.actions)
+
+    def value_range(self, low: float, high: float) -> tuple[float, float]:
+        """The values that are possible if each step's reward lies between `low` and `high`."""
+        down, up = Policy(self.start, self.backup).bonus_range()
+        horizon = 1 / (1 - self.domain.gamma)
+        lengths = (1.0, horizon) if self.state.ends else (horizon,)
+        return min((low + down) * h for h in lengths), max((high + up) * h for h in lengths)
+
+    def absorb(self, fit: Fit, tally: Tally) -> dict[str, Any]:
+        """Finish an iteration. Return its figures for the history."""
+        state, steps = self.state, self.evaluation.horizon
+        before, after = self.at_probes(self.policy.q), self.at_probes(fit.q)
+        if not state.iteration:
+            state.start = float(np.abs(before).max())
+        seen = [*state.rewards, tally.lowest_reward, tally.highest_reward]
+        state.rewards, state.ends = [min(seen), max(seen)], state.ends or tally.terminated > 0
+        state.iteration += 1
+        state.precision = "float64" if self.basis.features.precision == "float64" else "float32"
+        size = float(np.abs(after - before).max())
+        guarded = isinstance(self.backup, Minimax) and (steps > 1 or self.guard.owed)
+        noise = PEAK * fit.statistical_error
+        if not guarded or self.guard.admits(size, noise, self.domain.gamma, steps):
+            self._watch(after)
+            if isinstance(self.backup, MirrorDescent) and state.q:
+                state.earlier = state.q + state.earlier if state.earlier else state.q
+            self.advance(fit, after - before, tally)
+        state.guard = asdict(self.guard)
+        return {"change": size, "q_min": float(after.min()), "q_max": float(after.max())}
+
+    def _watch(self, values: Array) -> None:
+        low, high = self.value_range(*(self.domain.reward_range or self.state.rewards))
+        allowed = max(abs(low), abs(high), self.state.start, *map(abs, self.state.rewards))
+        if not (reached := float(np.abs(values).max())) <= 10 * allowed:
+            repair = "leave out literal=True" if self.context.method.literal else "use more samples"
+            raise DivergenceError(
+                f"The run diverged: in iteration {self.state.iteration}, |Q| reached "
+                f"{reached:.3g}, though the rewards allow only [{low:.3g}, {high:.3g}]. Kernel "
+                "regression can expand the sup norm. Use a larger ridge, a rougher kernel or more "
+                f"rollout steps, or {repair}."
+            )

@@ -1,0 +1,245 @@
+"""The result of a run: Q, its policy, and how it was reached."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+
+from distampi import machine
+from distampi.bellman.backups import KL, Minimax
+from distampi.bellman.policy import Choice, Policy, draw
+from distampi.bellman.rollouts import Feasible, consult
+from distampi.data.folder import Folder, Location
+from distampi.errors import SettingsError
+from distampi.method import AMPI
+from distampi.problems.protocol import Simulator
+from distampi.rkhs.actions import OneHot
+from distampi.rkhs.function import QFunction
+from distampi.spaces import Array, Box, Domain, Joint
+from distampi.storage import checkpoints, snapshot
+
+Status = Literal["converged", "iteration_limit", "unfinished"]
+#: Fewer states than this are not worth a second thread.
+_PER_THREAD = 2048
+
+
+def _unmasked(states: Array) -> None:
+    return None
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Solution:
+    """Q and its policy, at states in the problem's own units.
+
+    Each method takes (n, d) states. It also takes one state as (d,), and then drops the first
+    axis of its answer; with d = 1, a flat array is n states. Outside the box, Q is read at the
+    box's nearest point.
+    """
+
+    domain: Domain
+    policy: Policy
+    #: One row per iteration.
+    history: pa.Table
+    #: "converged", or "iteration_limit". The checkpoint of a run that goes on is "unfinished".
+    status: Status
+    #: Every setting as it was used, in the form of a config file's [method] table.
+    settings: dict[str, Any]
+    feasible: Feasible = field(default=_unmasked)
+
+    def __repr__(self) -> str:
+        return f"Solution({self.status} after {self.history.num_rows} iterations, {self.domain})"
+
+    @property
+    def simulator_steps(self) -> int:
+        """The sampling complexity: all the steps that the run simulated."""
+        return sum(self.history["simulator_steps"].to_pylist())
+
+    def q(self, states: Any, actions: Any = None) -> Array:
+        """Q at every action, as (n, A) or (n, A, B); or at one action per state, as (n,).
+
+        The entries of infeasible actions mean nothing.
+        """
+        batch, single = self._states(states)
+        q, features = self.policy.q, self.policy.q.actions
+        if actions is not None:
+            (values,) = _spread(lambda s, a: (q(s, a),), batch, self._actions(actions, len(batch)))
+        elif isinstance(features, OneHot):
+            (values,) = _spread(lambda s: (q.rows(s) + q.offset,), batch)
+            values = values.reshape(len(batch), *features.space.shape)
+        else:
+            raise SettingsError("The actions are continuous, so call q(states, actions).")
+        return values[0] if single else values
+
+    def value(self, states: Any) -> Array:
+        """(n,): the backup's value of Q, such as its maximum over the feasible actions."""
+        return self._consult(states, lambda choice: choice.decision.value)
+
+    def probabilities(self, states: Any) -> Array | tuple[Array, Array]:
+        """The policy, as (n, A). For a game, the maximiser's (n, A) and the minimiser's (n, B)."""
+        space = self.domain.actions
+        if isinstance(space, Box):
+            raise SettingsError("Continuous actions have no probabilities. Draw them with act.")
+        probs = self._consult(states, lambda choice: choice.decision.probs)
+        if isinstance(space, Joint):
+            pairs = probs.reshape(*probs.shape[:-1], *space.shape)
+            return pairs.sum(axis=-1), pairs.sum(axis=-2)
+        return probs
+
+    def act(self, states: Any, rng: np.random.Generator | int | None = None) -> Array:
+        """One action per state, drawn from the policy with `rng`.
+
+        Without `rng` it is the policy's most likely action; but a game's players always mix,
+        because a player who does not can be exploited.
+        """
+        mixes = isinstance(self.policy.backup, Minimax) or self.policy.temperature > 0
+        if mixes and (rng is not None or isinstance(self.policy.backup, Minimax)):
+            random = np.random.default_rng(rng)
+            return self._consult(
+                states,
+                lambda choice: choice.actions(draw(choice.decision.probs, random), random),
+                detail=2,
+                threads=False,  # they would take their turns at `random` in any order
+            )
+        return self._consult(states, Choice.likeliest, detail=2)
+
+    def save(self, path: Location) -> None:
+        """Write it to a folder or URI, as JSON and Arrow. See docs/formats.md."""
+        folder = Folder.at(path)
+        checkpoints.refuse_run_folder(folder)
+        snapshot.write(folder, self.describe(), self.history)
+
+    def describe(self) -> dict[str, Any]:
+        """What a file holds of it, besides the history. The user's functions are not stored."""
+        backup, needs = self.policy.backup, []
+        if self.feasible is not _unmasked:
+            needs.append("feasible")
+        if isinstance(backup, KL) and callable(backup.reference):
+            backup, needs = backup.replace(reference=None), [*needs, "reference"]
+        return {
+            "status": self.status,
+            "domain": self.domain.model_dump(mode="json"),
+            "backup": backup.model_dump(mode="json"),
+            "needs": needs,
+            "q": self.policy.q,
+            "earlier": self.policy.earlier,
+            "limits": self.policy.limits,
+            "settings": self.settings,
+        }
+
+    def _consult(
+        self, states: Any, read: Callable[[Choice], Array], detail: int = 1, threads: bool = True
+    ) -> Array:
+        batch, single = self._states(states)
+        mask = self.feasible(batch)
+
+        def apply(states: Array, mask: Array | None = None) -> tuple[Array, ...]:
+            return consult(self.policy, states, mask, lambda choice: (read(choice),), detail)
+
+        arrays = (batch,) if mask is None else (batch, mask)
+        (answer,) = _spread(apply, *arrays) if threads else apply(*arrays)
+        return answer[0] if single else answer
+
+    def _states(self, states: Any) -> tuple[Array, bool]:
+        array, dim = np.asarray(states, dtype=np.float64, order="C"), self.domain.states.dim
+        single = array.shape == ((dim,) if dim > 1 else ())
+        if single or (dim == 1 and array.ndim == 1):
+            array = array.reshape(-1, dim)
+        if array.ndim != 2 or array.shape[1] != dim:
+            raise SettingsError(
+                f"states has shape {array.shape}, expected (n, {dim}): one row per state."
+            )
+        if not np.isfinite(array).all():
+            row = np.argwhere(~np.isfinite(array))[0, 0]
+            raise SettingsError(f"Row {row} of states is not finite: {array[row].tolist()}.")
+        return array, single
+
+    def _actions(self, actions: Any, n: int) -> Array:
+        space, array = self.domain.actions, np.asarray(actions)
+        tail = (space.dim,) if isinstance(space, Box) else (2,) if isinstance(space, Joint) else ()
+        if tail == (1,) and array.shape == (n,):
+            array = array[:, None]
+        if array.shape not in ((n, *tail), tail):
+            raise SettingsError(f"actions has shape {array.shape}, expected {(n, *tail)}.")
+        array = np.broadcast_to(array, (n, *tail))
+        if isinstance(space, Box):
+            valid = np.isfinite(array)
+        else:
+            valid = (array >= 0) & (array < np.squeeze(space.shape)) & (array == np.floor(array))
+        if not valid.all():
+            raise SettingsError(f"{array[np.argwhere(~valid)[0, 0]]} is not an action of {space}.")
+        return array.astype(np.float64 if isinstance(space, Box) else np.int64)
+
+
+def _spread(function: Callable[..., tuple[Array, ...]], *arrays: Array) -> tuple[Array, ...]:
+    """Apply a function to slices of the arrays on every core, and join its answers."""
+    n = len(arrays[0])
+    threads = min(machine.cores(), n // _PER_THREAD)
+    if threads < 2:
+        return function(*arrays)
+    size = min(-(-n // threads), 32 * _PER_THREAD)
+    slices = [[array[start : start + size] for array in arrays] for start in range(0, n, size)]
+    with ThreadPoolExecutor(threads) as pool, machine.blas_threads(1):
+        parts = list(pool.map(lambda part: function(*part), slices))
+    return tuple(map(np.concatenate, zip(*parts, strict=True)))
+
+
+@dataclass(frozen=True)
+class _Missing:
+    """Stands in for a function of the user's that a stored solution needs for its policy."""
+
+    what: str
+    repair: str
+
+    def __call__(self, *_: Array) -> Any:
+        raise SettingsError(
+            f"This solution's policy depends on {self.what}, which is code and was not stored. "
+            f"Load it with da.load(path, {self.repair}). Q itself needs nothing more."
+        )
+
+
+def load(
+    path: Location, *, problem: Any = None, reference: Callable[..., Any] | None = None
+) -> Solution:
+    """Read a saved solution, or the last checkpoint in a run's `out` folder. It runs no code.
+
+    If the policy depends on the problem's `feasible` method or on a `reference` function, pass
+    those again to use `value`, `probabilities` or `act`.
+    """
+    simulator = None if problem is None else Simulator(problem)
+    feasible = simulator.feasible if simulator and simulator.masked else None
+    return restore(*checkpoints.read_any(Folder.at(path)), feasible, reference)
+
+
+def restore(
+    stored: dict[str, Any], history: pa.Table, feasible: Feasible | None, reference: Any
+) -> Solution:
+    """The inverse of `Solution.describe`."""
+    if "feasible" not in stored["needs"]:
+        feasible = _unmasked
+    feasible = feasible or _Missing("the problem's `feasible` method", "problem=...")
+    backup = snapshot.backup(stored["backup"])
+    if "reference" in stored["needs"]:
+        backup = backup.replace(reference=reference or _Missing("KL's reference", "reference=..."))
+    limits = stored["limits"] and tuple(stored["limits"])
+    policy = Policy(stored["q"], backup, stored["earlier"], limits)
+    domain = Domain(**stored["domain"])
+    return Solution(domain, policy, history, stored["status"], stored["settings"], feasible)
+
+
+def assemble(
+    domain: Domain,
+    policy: Policy,
+    history: pa.Table,
+    status: Status,
+    used: AMPI,
+    feasible: Feasible | None,
+) -> Solution:
+    """A run's solution. It computes in float64, whatever precision the run worked in."""
+    assert isinstance(policy.q, QFunction)
+    earlier = policy.earlier and policy.earlier.widened()
+    policy = replace(policy, q=policy.q.widened(), earlier=earlier)
+    settings = used.model_dump(mode="json", exclude_none=True, exclude={"kind"})
+    return Solution(domain, policy, history, status, settings, feasible or _unmasked)

@@ -1,0 +1,110 @@
+"""The base of all settings. The same objects are the Python API and the schema of config files."""
+
+import difflib
+import pkgutil
+import reprlib
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    PlainSerializer,
+    ValidationError,
+)
+
+from distampi.errors import SettingsError
+
+
+class Spec(BaseModel):
+    """Frozen, validated settings that refuse unknown keys."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    def __init__(self, /, **settings: Any) -> None:
+        try:
+            super().__init__(**settings)
+        except ValidationError as error:
+            raise SettingsError(_explain(type(self), error)) from None
+
+    def replace(self, **changes: Any) -> Self:
+        """A validated copy with some settings changed."""
+        given = {name: getattr(self, name) for name in self.model_fields_set}
+        return type(self)(**given | changes)
+
+    def __repr_args__(self) -> Any:
+        return [(k, v) for k, v in super().__repr_args__() if k != "kind" and v is not None]
+
+    def __str__(self) -> str:
+        return repr(self)
+
+
+def _explain(spec: type[Spec], error: ValidationError) -> str:
+    """One sentence on the first fault. A misspelt key comes first: it explains a missing one."""
+    faults = error.errors(include_url=False)
+    fault = min(faults, key=lambda fault: fault["type"] != "extra_forbidden")
+    name = str(fault["loc"][0]) if fault["loc"] else ""
+    if fault["type"] == "extra_forbidden":
+        known = [field for field in spec.model_fields if field != "kind"]
+        return f"{spec.__name__} has no setting {name!r}. {suggest(name, known)}"
+    if fault["type"] == "missing":
+        return f"{spec.__name__} needs the setting {name!r}."
+    if fault["type"] == "union_tag_not_found":
+        return f"{spec.__name__}.{name} needs a 'kind' that says which one is meant."
+    causes = [f["ctx"]["error"] for f in faults if f["type"] == "value_error"]
+    if causes:
+        if isinstance(causes[0], SettingsError) or not name:
+            return str(causes[0])
+        return f"{spec.__name__}.{name}: {causes[0]}"
+    wanted = fault["msg"].replace("Input should", "should").replace("Input tag", "has the kind")
+    return f"{spec.__name__}.{name} {wanted}; got {reprlib.repr(fault['input'])}."
+
+
+def suggest(name: str, known: list[str]) -> str:
+    """The likely repair for an unknown name."""
+    if close := difflib.get_close_matches(name, known, n=1):
+        return f"Did you mean {close[0]!r}?"
+    return f"Choose from: {', '.join(known)}." if known else "It takes none."
+
+
+def _listed(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+#: Lets a field take NumPy arrays and scalars.
+FROM_NUMPY = BeforeValidator(_listed)
+
+
+def resolve(name: Any) -> Any:
+    """Import the object that "module:attribute" names. Anything else passes through."""
+    if not isinstance(name, str):
+        return name
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise SettingsError(
+            f"Cannot import {name!r}: {error}. Write it as 'module:attribute', with the module "
+            "installed or in the config file's folder."
+        ) from error
+
+
+def _label(function: Any) -> str:
+    return getattr(function, "__name__", type(function).__name__)
+
+
+#: A user's function, or its name as "module:attribute". Stored files keep only a label for it.
+Function = Annotated[
+    Callable[..., Any], BeforeValidator(resolve), PlainSerializer(_label, when_used="json")
+]
+
+
+def differences(ours: Any, theirs: Any, path: str = "") -> list[str]:
+    """The dotted names at which two dumps of settings differ, with both values."""
+    if isinstance(ours, Mapping) and isinstance(theirs, Mapping):
+        return [
+            line
+            for key in {**ours, **theirs}
+            for line in differences(ours.get(key), theirs.get(key), f"{path}.{key}".lstrip("."))
+        ]
+    return [] if ours == theirs else [f"{path} is {reprlib.repr(theirs)}, not {reprlib.repr(ours)}"]

@@ -1,0 +1,1 @@
+"""Solutions and checkpoints on disk or in an object store."""

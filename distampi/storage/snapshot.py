@@ -1,0 +1,167 @@
+"""The one file format of solutions and checkpoints: immutable Arrow files, then a JSON manifest.
+
+docs/formats.md describes it. Nothing in it is ever imported or run.
+"""
+
+import hashlib
+import json
+import re
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pydantic import TypeAdapter
+
+from distampi.bellman.backups import Backup
+from distampi.data.arrow import encode
+from distampi.data.folder import Folder
+from distampi.errors import StorageError
+from distampi.rkhs.actions import ActionAxis, ActionKernel, OneHot, axis_boxes
+from distampi.rkhs.features import KernelFeatures
+from distampi.rkhs.function import QFunction
+from distampi.rkhs.kernels import Kernel
+from distampi.spaces import Actions, Array, Box
+
+MANIFEST, FORMAT, VERSION = "solution.json", "distampi-solution", 1
+_OUR_FILE = re.compile(r"(arrays|history)-[0-9a-f]{16}\.arrow")
+
+
+class NewerFormatError(StorageError):
+    """The file is sound, but a later release wrote it."""
+
+
+def _digest(data: bytes | pa.Buffer) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _canonical(body: dict[str, Any]) -> bytes:
+    return json.dumps(body, sort_keys=True, allow_nan=False).encode()
+
+
+def write(folder: Folder, content: dict[str, Any], history: pa.Table) -> None:
+    """Store JSON-like content, which may hold arrays and Q functions anywhere.
+
+    What was there stays readable until the new manifest replaces the old one.
+    """
+    arrays: dict[str, Array] = {}
+    body = {"format": FORMAT, "version": VERSION, **_flatten(content, "", arrays), "files": {}}
+    row = {
+        name: pa.LargeListArray.from_arrays([0, a.size], a.ravel()) for name, a in arrays.items()
+    }
+    for role, table in (("arrays", pa.table(row)), ("history", history)):
+        data = encode(table)
+        digest = _digest(data)
+        body["files"][role] = {"name": f"{role}-{digest[:16]}.arrow", "sha256": digest}
+        folder.write(body["files"][role]["name"], data)
+    manifest = body | {"sha256": _digest(_canonical(body))}
+    folder.write(MANIFEST, json.dumps(manifest, indent=1).encode())
+    current = {entry["name"] for entry in body["files"].values()}
+    for name in folder.names():
+        if _OUR_FILE.fullmatch(name) and name not in current:
+            folder.remove(name)
+
+
+def read(folder: Folder) -> tuple[dict[str, Any], pa.Table]:
+    """The content and the history, if every checksum holds."""
+    try:
+        body = json.loads(folder.read(MANIFEST))
+    except ValueError as error:
+        raise StorageError(f"{folder / MANIFEST} is damaged: {error}") from None
+    if not isinstance(body, dict) or body.get("format") != FORMAT:
+        raise StorageError(f"{folder / MANIFEST} is not the manifest of a distampi solution.")
+    if isinstance(version := body.get("version"), int) and version > VERSION:
+        raise NewerFormatError(
+            f"{folder} has format version {version}, and this release reads up to {VERSION}. "
+            "Upgrade distampi."
+        )
+    if body.pop("sha256", None) != _digest(_canonical(body)):
+        raise StorageError(f"{folder / MANIFEST} is damaged: its checksum does not match.")
+    tables = {}
+    for role, entry in body.pop("files").items():
+        if not _OUR_FILE.fullmatch(entry["name"]):
+            raise StorageError(f"{folder / MANIFEST} names the foreign file {entry['name']!r}.")
+        if _digest(data := folder.read(entry["name"])) != entry["sha256"]:
+            raise StorageError(f"{folder / entry['name']} is damaged: its checksum does not match.")
+        tables[role] = pa.ipc.open_file(data).read_all()
+    return _inflate(body, tables["arrays"]), tables["history"]
+
+
+def backup(stored: dict[str, Any]) -> Backup:
+    if isinstance(stored.get("reference"), str):  # validating it would import that name
+        raise StorageError("The stored backup names a function. Stored files never run code.")
+    return TypeAdapter(Backup).validate_python(stored)
+
+
+def _flatten(value: Any, path: str, arrays: dict[str, Array]) -> Any:
+    """Replace each array by a reference to a column named after its first place in the tree."""
+    if isinstance(value, QFunction):
+        value = _describe(value)
+    if isinstance(value, np.ndarray):
+        name = next((name for name, known in arrays.items() if known is value), path)
+        arrays[name] = value
+        return {"array": name, "shape": value.shape}
+    if isinstance(value, dict):
+        return {k: _flatten(v, f"{path}.{k}".lstrip("."), arrays) for k, v in value.items()}
+    if isinstance(value, list | tuple):
+        return [_flatten(item, f"{path}.{i}", arrays) for i, item in enumerate(value)]
+    return value
+
+
+def _inflate(value: Any, arrays: pa.Table) -> Any:
+    if isinstance(value, list):
+        return [_inflate(item, arrays) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "array" in value:
+        return arrays[value["array"]][0].values.to_numpy().reshape(value["shape"]).copy()
+    value = {key: _inflate(item, arrays) for key, item in value.items()}
+    return _function(value) if "weights" in value else value
+
+
+def _describe_kernel(features: KernelFeatures) -> dict[str, Any]:
+    return {"kernel": features.kernel.model_dump(mode="json"), "centers": features.centers}
+
+
+def _kernel_features(box: Box, stored: dict[str, Any], precision: str) -> KernelFeatures:
+    if stored["centers"].shape[1:] != (box.dim,) or precision not in ("float32", "float64"):
+        raise StorageError("The stored centres do not match their box.")
+    kernel = TypeAdapter(Kernel).validate_python(stored["kernel"])
+    return KernelFeatures(box, kernel, stored["centers"], precision)
+
+
+def _describe(q: QFunction) -> dict[str, Any]:
+    features, actions = q.features, q.actions
+    assert isinstance(features, KernelFeatures)
+    axes = [
+        _describe_kernel(axis.features) | {"transform": axis.transform, "shares": axis.shares}
+        for axis in getattr(actions, "axes", ())
+    ]
+    return {
+        "offset": q.offset,
+        "weights": q.weights,
+        "states": {
+            "kind": "nystrom",
+            "box": features.box.model_dump(mode="json"),
+            "precision": features.precision,
+            **_describe_kernel(features),
+        },
+        "actions": {"space": actions.space.model_dump(mode="json"), "axes": axes},
+    }
+
+
+def _function(stored: dict[str, Any]) -> QFunction:
+    states = stored["states"]
+    features = _kernel_features(Box(**states["box"]), states, states["precision"])
+    space: Actions = TypeAdapter(Actions).validate_python(stored["actions"]["space"])
+    actions: OneHot | ActionKernel
+    if isinstance(space, Box):
+        axes = [
+            ActionAxis(_kernel_features(box, axis, "float64"), axis["transform"], axis["shares"])
+            for box, axis in zip(axis_boxes(space), stored["actions"]["axes"], strict=True)
+        ]
+        actions = ActionKernel(space, tuple(axes))
+    else:
+        actions = OneHot(space)
+    if stored["weights"].shape != (actions.size, features.size):  # the loops check no bounds
+        raise StorageError("The stored weights do not match their basis.")
+    return QFunction(features, actions, stored["weights"], stored["offset"])

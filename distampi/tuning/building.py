@@ -1,0 +1,113 @@
+"""From complete settings to a basis that is ready to fit, or to a refusal if it would not fit."""
+
+import math
+
+import numpy as np
+
+from distampi import machine
+from distampi.data.source import Fixed, Source, generator
+from distampi.errors import SettingsError, TooLargeError
+from distampi.evaluation import Falkon
+from distampi.method import AMPI
+from distampi.rkhs.actions import ActionFeatures, ActionKernel, OneHot
+from distampi.rkhs.basis import Basis, Precision
+from distampi.rkhs.features import KernelFeatures
+from distampi.rkhs.kernels import Kernel
+from distampi.rkhs.nystrom import Nystrom, NystromBasis
+from distampi.rkhs.preconditioner import share_groups
+from distampi.runtime.pool import Pool, Pooled
+from distampi.spaces import Array, Box, Domain
+from distampi.tuning.rules import kernel_axes
+
+#: The preconditioner's samples for each centre, and the most blocks that they are cut into.
+_PILOT, _PILOT_BLOCKS = 6, 4
+
+
+def split_kernel(
+    kernel: Kernel, domain: Domain, action_centers: int
+) -> tuple[Kernel, ActionFeatures]:
+    """The kernel over states, and the features of the actions."""
+    if not isinstance(domain.actions, Box):
+        return kernel, OneHot(domain.actions)
+    of_states, of_actions = np.split(kernel.lengthscales(kernel_axes(domain)), [domain.states.dim])
+    kernels = [kernel.replace(lengthscale=scale) for scale in of_actions]
+    features = ActionKernel.build(domain.actions, kernels, action_centers)
+    return kernel.replace(lengthscale=of_states), features
+
+
+def check_memory(method: AMPI, source: Source) -> None:
+    """Refuse a basis that the head cannot hold. It takes no time, so it runs before anything else."""
+    spec, domain = method.basis, source.domain
+    assert isinstance(spec, Nystrom)
+    assert method.kernel is not None
+    assert isinstance(method.ridge, float)
+    _, actions = split_kernel(method.kernel, domain, spec.action_centers or 0)
+    factors = len(share_groups(actions.shares, method.ridge)) if source.shared else actions.size
+    grams = 1 if source.shared else actions.size
+    matrices = factors + 4 + (grams + 2) * min(_PILOT_BLOCKS, machine.cores())
+    vectors = actions.size * (16 + 4 * machine.cores())
+    assert method.evaluation is not None
+    if not method.evaluation.one_pass:
+        vectors += 6 * 80 * actions.size
+    if isinstance(method.evaluation, Falkon):
+        vectors += 4 * method.n * (domain.states.dim + 2) // spec.count
+    free = machine.free_memory()
+    needed = 8 * spec.count * (matrices * spec.count + vectors)
+    if needed > free:
+        most = (math.sqrt(vectors**2 + matrices * free / 2) - vectors) / (2 * matrices)
+        raise TooLargeError(
+            f"{spec.count:,} centres need {machine.size(needed)} of memory here, and "
+            f"{machine.size(free)} are free. Up to {int(0.95 * most):,} centres would fit."
+        )
+
+
+def check_capacity(method: AMPI, basis: Basis, domain: Domain, pool: Pool) -> None:
+    """Refuse an n whose batches the workers cannot hold, in memory and on disk together."""
+    assert method.evaluation is not None
+    several_passes = not method.evaluation.one_pass
+    if basis.one_pass and not several_passes:
+        return
+    dim = domain.states.dim
+    row = 8 * (kernel_axes(domain) + 3 + (dim + 1 + basis.actions.size) * several_passes)
+    if method.n * row > (room := pool.capacity()):
+        raise TooLargeError(
+            f"n = {method.n:,} needs {machine.size(method.n * row)} for its batches, and the "
+            f"workers have {machine.size(room)} of memory and disk for them. Up to "
+            f"n = {room // row:,} would fit; or add nodes, or set `spill` to a larger disk."
+        )
+
+
+def _centers(spec: Nystrom, source: Source, seed: int) -> Array:
+    if isinstance(spec.centers, int):
+        return source.pilot(spec.centers, generator(seed, "centers")).states
+    centers = np.array(spec.centers)
+    if centers.shape[1] != source.domain.states.dim:
+        raise SettingsError(
+            f"Nystrom.centers has shape {centers.shape}, expected (M, {source.domain.states.dim})."
+            " Give one state per row, in the problem's own units."
+        )
+    return centers
+
+
+def build(method: AMPI, source: Source, pool: Pool, seed: int, precision: Precision) -> Basis:
+    """The basis of a method whose settings are all filled in. `precision` is the one to start in."""
+    spec, domain = method.basis, source.domain
+    assert isinstance(spec, Nystrom)
+    assert method.kernel is not None
+    assert isinstance(method.ridge, float)
+    assert spec.tolerance is not None
+    kernel, actions = split_kernel(method.kernel, domain, spec.action_centers or 0)
+    centers = _centers(spec, source, seed)
+    count = max(_PILOT * len(centers), 2048) * (1 if source.shared else actions.size)
+    pilot = Fixed(source.pilot(count, generator(seed, "pilot")), _PILOT_BLOCKS)
+    basis = NystromBasis(
+        KernelFeatures(domain.states, kernel, centers, spec.precision or precision),
+        actions,
+        method.ridge,
+        Pooled(pool, pilot),
+        tolerance=spec.tolerance,
+        shared=source.shared,
+        may_widen=spec.precision is None,
+    )
+    check_capacity(method, basis, domain, pool)
+    return basis

@@ -1,0 +1,86 @@
+"""Rules of thumb for the settings that were left out. They look at sizes, never at samples."""
+
+import math
+
+import numpy as np
+
+from distampi.evaluation import Evaluation, Rollout
+from distampi.method import AMPI, PaperRidge
+from distampi.rkhs.kernels import Kernel, Matern
+from distampi.rkhs.nystrom import Nystrom
+from distampi.spaces import Box, Domain
+
+#: Up to so many kernel values in a pass, the literal algorithm solves to rounding error.
+_SMALL_PASS = 4_000_000
+_TOLERANCE, _EXACT = 0.1, 1e-7
+
+
+def kernel_axes(domain: Domain) -> int:
+    """The axes that the kernel spans: those of the states, then those of continuous actions."""
+    return domain.states.dim + (domain.actions.dim if isinstance(domain.actions, Box) else 0)
+
+
+def action_count(domain: Domain) -> int:
+    return 1 if isinstance(domain.actions, Box) else domain.actions.n
+
+
+def kernel(given: Kernel | None, domain: Domain) -> Kernel:
+    """Matérn 5/2, with a length scale that keeps pace with the distance between two states."""
+    chosen = given or Matern()
+    if isinstance(chosen, Matern) and chosen.nu is None:
+        chosen = chosen.replace(nu=2.5)
+    if chosen.lengthscale is None:
+        return chosen.replace(lengthscale=round(0.3 * math.sqrt(kernel_axes(domain)), 3))
+    scales = np.atleast_1d(chosen.lengthscale)
+    if len(scales) == domain.states.dim > 1:  # given for the states only
+        missing = kernel_axes(domain) - len(scales)
+        chosen = chosen.replace(lengthscale=[*scales, *[0.5] * missing])
+    chosen.lengthscales(kernel_axes(domain))
+    return chosen
+
+
+def evaluation(given: Evaluation | None) -> Evaluation:
+    chosen = given or Rollout()
+    return chosen.replace(steps=1) if getattr(chosen, "steps", 1) is None else chosen
+
+
+def ridge(method: AMPI, domain: Domain, nu: float, n: int) -> float:
+    if isinstance(method.ridge, PaperRidge):
+        return method.ridge(n, nu, kernel_axes(domain))
+    if method.ridge:
+        return method.ridge
+    # The fixed point of m = ∞ feels a penalty up to 1/(1 − γ)² times as much as one fit does.
+    policy_iteration = evaluation(method.evaluation).horizon == math.inf
+    return 0.1 / n * ((1 - domain.gamma) if policy_iteration else 1)
+
+
+def centers(domain: Domain, n: int) -> int:
+    """As many as n can support: the effective dimension grows like n^(d/(2α + d))."""
+    dim = domain.states.dim
+    wanted = 24 * dim * n ** (dim / (2 * dim + 5))
+    return int(max(2, min(wanted, n / 2, 4000)))
+
+
+def nystrom(given: Nystrom, domain: Domain, n: int, *, literal: bool) -> Nystrom:
+    chosen = given if given.centers else given.replace(centers=centers(domain, n))
+    if isinstance(domain.actions, Box) and not chosen.action_centers:
+        chosen = chosen.replace(action_centers={1: 12, 2: 7, 3: 5}[domain.actions.dim])
+    small = literal and n * chosen.count <= _SMALL_PASS
+    if small and not chosen.precision:
+        chosen = chosen.replace(precision="float64")
+    if not chosen.tolerance:
+        exact = small and chosen.precision == "float64"
+        chosen = chosen.replace(tolerance=_EXACT if exact else _TOLERANCE)
+    return chosen
+
+
+def completed(method: AMPI, domain: Domain) -> AMPI:
+    """The method with every setting of the regression filled in."""
+    chosen = kernel(method.kernel, domain)
+    return method.replace(
+        evaluation=evaluation(method.evaluation),
+        backup=method.backup_for(domain),
+        kernel=chosen,
+        ridge=ridge(method, domain, chosen.smoothness, method.n),
+        basis=nystrom(method.basis or Nystrom(), domain, method.n, literal=method.literal),
+    )
