@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable
 from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
-from scipy.linalg import cho_factor, cho_solve, lu_factor, lu_solve
+from scipy.linalg import block_diag, cho_factor, cho_solve, lu_factor, lu_solve
 
 from distampi import machine
 from distampi.batch import Batch, Samples
@@ -22,7 +22,7 @@ from distampi.bellman.policy import Policy
 from distampi.bellman.rollouts import with_next_policy
 from distampi.data.source import Labelling
 from distampi.errors import DivergenceError
-from distampi.rkhs.actions import ActionFeatures
+from distampi.rkhs.actions import ActionFeatures, OneHot
 from distampi.rkhs.basis import Basis
 from distampi.rkhs.features import Features, Mix
 from distampi.rkhs.function import QFunction
@@ -184,15 +184,17 @@ def _coarse_moments(
     for batch in batches:
         mix = actions.mix(batch.actions)
         here, there = values(batch.states), values(batch.next_states) * batch.discounts[:, None]
-        grams, couplings = [], []
-        for j in range(actions.size):
-            rows = np.flatnonzero(weight := mix.column(j))
-            own = (here[rows] * weight[rows, None]).T
-            grams.append(
-                _blocks(own, here[rows], [mix.column(i)[rows] for i in range(actions.size)])
+        if isinstance(actions, OneHot):  # most blocks of each row are zero, and are skipped
+            own = [np.flatnonzero(mix.first == j) for j in range(actions.size)]
+            gram += block_diag(*(here[rows].T @ here[rows] for rows in own))
+            coupling += np.vstack(
+                [_blocks(here[rows].T, there[rows], batch.next_policy[rows].T) for rows in own]
             )
-            couplings.append(_blocks(own, there[rows], batch.next_policy[rows].T))
-        gram, coupling = gram + np.vstack(grams), coupling + np.vstack(couplings)
+        else:
+            left = np.einsum("nj,nr->njr", mix.weights, here).reshape(batch.n, -1)
+            right = np.einsum("nj,nr->njr", batch.next_policy, there).reshape(batch.n, -1)
+            gram += left.T @ left
+            coupling += left.T @ right
     return np.asarray(gram), np.asarray(coupling)
 
 

@@ -1,0 +1,3 @@
+from distampi.cli import main
+
+main()

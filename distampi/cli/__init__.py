@@ -1,0 +1,43 @@
+"""The command line. Each command imports the solver only when it runs, so `--help` is quick."""
+
+import logging
+import signal
+import sys
+import warnings
+
+import typer
+
+from distampi.cli.solve import solve
+from distampi.errors import DistampiError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(solve)
+
+
+@app.callback()
+def _about() -> None:
+    """Solve Markov decision problems with continuous states."""
+
+
+class _Stderr(logging.Handler):
+    """Looks sys.stderr up each time, because a progress bar takes it over for a while."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(record.getMessage(), file=sys.stderr)
+
+
+def main() -> None:
+    logger = logging.getLogger("distampi")
+    logger.addHandler(_Stderr())
+    logger.setLevel(logging.INFO)
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # unwind, and so stop the workers
+    try:
+        app(prog_name="distampi")
+    except DistampiError as error:
+        sys.exit(f"{type(error).__name__}: {error}")

@@ -1,0 +1,71 @@
+"""What the command line shows: progress while a run goes on, and its figures afterwards."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+from distampi import truth
+from distampi.method import AMPI
+from distampi.solution import Solution
+
+
+def _line(solution: Solution) -> str:
+    row = solution.history.slice(solution.history.num_rows - 1).to_pylist()[0]
+    return (
+        f"iteration {row['iteration']}: {row['samples']:,} samples, change {row['change']:.3g}, "
+        f"statistical error {row['statistical_error']:.3g}, {row['seconds']:.2f} s"
+    )
+
+
+@contextmanager
+def progress(method: AMPI) -> Iterator[Callable[[Solution], None]]:
+    """A callback for `solve`: a bar on a terminal, and plain lines anywhere else."""
+    if not sys.stderr.isatty():
+        yield lambda solution: print(_line(solution), file=sys.stderr, flush=True)
+        return
+    columns = BarColumn(20), TimeElapsedColumn(), TextColumn("{task.description}")
+    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("starting", total=method.iterations)
+        yield lambda solution: bar.update(
+            task, completed=solution.history.num_rows, description=_line(solution)
+        )
+
+
+def summary(problem: Any, solution: Solution) -> dict[str, str]:
+    history = solution.history.to_pydict()
+    lines = {
+        "status": f"{solution.status} after {len(history['iteration'])} iterations",
+        "time": f"{sum(history['seconds']):.2f} s",
+        "simulator steps": f"{solution.simulator_steps:,}",
+        "basis": f"{history['basis'][-1]} of size {history['basis_size'][-1]:,}",
+    }
+    if history["outside"][-1]:
+        lines["outside the box"] = f"{history['outside'][-1]:.2%} of the next states"
+    if hasattr(problem, "optimal_q"):
+        error = truth.error(problem, solution)
+        lines["error against Q*"] = f"{error.sup:.3g} at most, {error.l2:.3g} root mean square"
+        lines |= _corner(problem, solution)
+    return lines
+
+
+def _corner(problem: Any, solution: Solution) -> dict[str, str]:
+    """V at the box's lowest corner beside its exact value, where a plain maximum gives that."""
+    if solution.domain.actions.kind != "discrete" or solution.policy.temperature:
+        return {}
+    corner = np.array([solution.domain.states.low])
+    mask = solution.feasible(corner)
+    exact = np.where(True if mask is None else mask, problem.optimal_q(corner), -np.inf).max()
+    found = solution.value(corner)[0]
+    off = f", off by {abs(found / exact - 1):.2%}" if exact else ""
+    return {f"V({', '.join(f'{x:g}' for x in corner[0])})": f"{found:.6g} (exact {exact:.6g}{off})"}
+
+
+def show(lines: dict[str, str]) -> None:
+    width = max(map(len, lines))
+    for name, text in lines.items():
+        print(f"{name:<{width}}  {text}")

@@ -1,0 +1,10 @@
+"""The arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A TOML file.")]
+Workers = Annotated[int | None, typer.Option(help="Run on so many Ray actors.")]
+Address = Annotated[str | None, typer.Option(help="Run on the Ray cluster at host:port.")]

@@ -1,0 +1,35 @@
+"""distampi solve"""
+
+from typing import Annotated
+
+import typer
+
+from distampi.cli.options import Address, ConfigFile, Workers
+
+
+def solve(
+    config: ConfigFile,
+    out: Annotated[
+        str | None, typer.Option(help="A folder or URI for checkpoints. A second call resumes.")
+    ] = None,
+    workers: Workers = None,
+    address: Address = None,
+) -> None:
+    """Solve the problem that a config file describes."""
+    from distampi import ampi
+    from distampi.cli import display
+    from distampi.config import Config
+
+    settings = Config.read(config)
+    problem = settings.source()
+    with display.progress(settings.method) as report:
+        solution = ampi.solve(
+            problem,
+            settings.method,
+            seed=settings.seed,
+            cluster=settings.cluster_with(workers, address),
+            out=out,
+            keep_rollouts=settings.keep_rollouts,
+            callback=report,
+        )
+    display.show(display.summary(problem, solution))

@@ -1,0 +1,78 @@
+"""Config files: TOML whose tables are the API's own objects."""
+
+import sys
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, NonNegativeInt
+
+from distampi.errors import SettingsError
+from distampi.method import AMPI
+from distampi.problems import Growth, Inventory, Manufactured, Pursuit, Replacement
+from distampi.runtime.clusters import Cluster, Ray
+from distampi.spec import Spec, resolve
+
+
+class Imported(Spec):
+    """The user's own problem, named as "module:attribute".
+
+    If the attribute is a class or a function, it is called with `arguments`.
+    """
+
+    kind: Literal["python"] = "python"
+    simulator: str
+    arguments: dict[str, Any] = Field(default_factory=dict)
+
+    def build(self) -> Any:
+        found = resolve(self.simulator)
+        if isinstance(found, type) or (callable(found) and not hasattr(found, "step")):
+            return found(**self.arguments)
+        if self.arguments:
+            raise SettingsError(f"{self.simulator} is an object, so it takes no `arguments`.")
+        return found
+
+
+def _tagged(table: Any) -> Any:
+    return {"kind": "python"} | table if isinstance(table, dict) and "simulator" in table else table
+
+
+ProblemTable = Annotated[
+    Imported | Replacement | Manufactured | Inventory | Growth | Pursuit,
+    Field(discriminator="kind"),
+    BeforeValidator(_tagged),
+]
+
+
+class Config(Spec):
+    """One run: the arguments of `solve`."""
+
+    problem: ProblemTable
+    method: AMPI
+    seed: NonNegativeInt = 0
+    cluster: Cluster | None = None
+    keep_rollouts: bool = False
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """Read a file. Modules that it names are looked for beside it, then in this folder."""
+        try:
+            tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        except (OSError, ValueError) as error:
+            raise SettingsError(f"Cannot read {path} as TOML in UTF-8: {error}") from None
+        sys.path[:0] = [str(path.resolve().parent), str(Path.cwd())]
+        try:
+            return cls(**tables)
+        except SettingsError as error:
+            raise SettingsError(f"{path}: {error}") from error.__cause__
+
+    def source(self) -> Any:
+        """What `solve` takes as its first argument."""
+        return self.problem.build() if isinstance(self.problem, Imported) else self.problem
+
+    def cluster_with(self, workers: int | None, address: str | None) -> Cluster | None:
+        """The file's cluster, changed by the command line. Either option means Ray."""
+        given = {k: v for k, v in {"workers": workers, "address": address}.items() if v is not None}
+        if not given:
+            return self.cluster
+        return (self.cluster if isinstance(self.cluster, Ray) else Ray()).replace(**given)
