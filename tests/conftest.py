@@ -1,0 +1,56 @@
+"""Keeps every Ray that the tests start on 127.0.0.1, and shares a small cluster."""
+
+import os
+import secrets
+import shutil
+import site
+import tempfile
+from pathlib import Path
+
+import pytest
+
+
+def pytest_configure(config):
+    """Set the environment before anything imports Ray. Child processes inherit it."""
+    config.addinivalue_line("markers", "ray: starts Ray; leave these out with -m 'not ray'")
+    # Ray's sockets live here, and their paths may hold only 107 bytes.
+    home = Path(tempfile.mkdtemp(prefix="da", dir="/tmp"))
+    config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
+    # A head that finds no launcher's file asks the clouds' metadata services where it runs.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    (home / ".ray").mkdir(mode=0o700)
+    (home / ".ray" / "auth_token").write_text(secrets.token_hex(32))
+    for name in [name for name in os.environ if name.startswith(("RAY_", "AWS_"))]:
+        del os.environ[name]  # a developer's own cluster and bucket are not for tests
+    os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
+    os.environ.update(
+        AWS_EC2_METADATA_DISABLED="true",
+        HOME=str(home),
+        PYTHONUSERBASE=site.getuserbase(),
+        RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+        RAY_TMPDIR=str(home),
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/",
+        no_proxy="127.0.0.1,localhost",
+    )
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "ray_cluster" in item.fixturenames:
+            item.add_marker("ray")
+
+
+@pytest.fixture(scope="module")
+def ray_cluster():
+    """An initialised Ray with 2 CPUs.
+
+    It lasts to the end of the module, and until then `cluster=None` joins it. So pass
+    `cluster=da.Local()` for a run that must stay in this process.
+    """
+    import ray
+
+    ray.init("local", num_cpus=2, include_dashboard=False, object_store_memory=200 * 2**20)
+    yield ray
+    ray.shutdown()
