@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 import site
 import socket
 import tempfile
@@ -12,6 +13,7 @@ from urllib.parse import urlsplit
 
 import ray
 from ray._private import ray_constants
+from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 from ray._private.utils import read_ray_address
 
 from distampi import machine
@@ -111,9 +113,10 @@ def _start_private(settings: Ray, home: Path) -> None:
             "give the address of a cluster."
         )
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    tokens = Path.home() / ".ray"
-    tokens.mkdir(mode=0o700, exist_ok=True)
-    (home / ".ray").symlink_to(tokens)
+    ensure_token_if_auth_enabled()  # in the real home, where Ray keeps it between runs
+    if (token := Path.home() / ".ray" / "auth_token").exists():
+        (home / ".ray").mkdir(mode=0o700)
+        shutil.copy(token, home / ".ray")
     multi_node, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
     try:
         with _environment(
