@@ -13,7 +13,7 @@ import distampi as da
 N, CENTERS, ITERATIONS, RIDGE = 200_000, 2000, 10, 1e-6
 
 
-def tuned_falkon(problem, kernel, centers, n, iterations, ridge):
+def tuned_falkon(problem, kernel, centers, n, iterations, ridge, initial_q=None):
     """Fitted Q-iteration in Falkon's fastest setting: float32, 5 steps, the matrix in memory."""
     import falkon
     import torch
@@ -28,11 +28,15 @@ def tuned_falkon(problem, kernel, centers, n, iterations, ridge):
         peer = falkon.kernels.MaternKernel(kernel.lengthscale, kernel.nu, opt=options)
     centers = tensor(centers)
     weights = torch.zeros(len(centers), problem.domain.actions.n)
+
+    def q(states):
+        return peer.mmv(tensor(states), centers, weights, opt=options).numpy()
+
     for k in range(iterations):
         states, actions, targets, following = transitions(problem, n, k)
-        if k:
-            values = peer.mmv(tensor(following), centers, weights, opt=options).numpy().max(axis=1)
-            targets = targets + problem.domain.gamma * values
+        if k or initial_q:  # a given Q₀ is read directly, which costs Falkon less than its own
+            values = q(following) if k else initial_q(following)
+            targets = targets + problem.domain.gamma * values.max(axis=1)
         for action in range(weights.shape[1]):
             rows = actions == action
             selector = falkon.center_selection.FixedSelector(centers)
@@ -40,7 +44,7 @@ def tuned_falkon(problem, kernel, centers, n, iterations, ridge):
             model = falkon.Falkon(peer, penalty, len(centers), selector, 5, options=options)
             model.fit(tensor(states[rows]), tensor(targets[rows, None]))
             weights[:, action] = model.alpha_[:, 0]
-    return lambda states: peer.mmv(tensor(states), centers, weights, opt=options).numpy()
+    return q
 
 
 def setting(dim, family="matern", n=N, iterations=ITERATIONS):

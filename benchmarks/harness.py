@@ -23,10 +23,10 @@ def test_states(problem, n=20_000):
     return problem.domain.states.sample(n, np.random.default_rng(12345))
 
 
-def blocks(problem, n, iteration, seed=0):
+def blocks(problem, n, iteration, seed=0, part=slice(None)):
     """The very samples that `solve` draws, so that a peer can be given them too."""
     simulator, size = Simulator(problem), block_size(n)
-    for block, start in enumerate(range(0, n, size)):
+    for block, start in list(enumerate(range(0, n, size)))[part]:
         rng = generator(seed, "rollouts", iteration, block)
         states = simulator.states(min(size, n - start), rng)
         actions = simulator.actions(states, rng)

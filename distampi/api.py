@@ -13,9 +13,11 @@ from distampi.errors import (
     TooLargeError,
 )
 from distampi.evaluation import BRM, LSTD, Falkon, Rollout
+from distampi.games import exploitability
 from distampi.method import AMPI, PaperRidge
 from distampi.problems.checker import check
 from distampi.problems.protocol import Problem
+from distampi.rkhs.grid import Grid
 from distampi.rkhs.kernels import Gaussian, Matern
 from distampi.rkhs.nystrom import Nystrom
 from distampi.runtime.clusters import Local, Ray
@@ -37,6 +39,7 @@ __all__ = [
     "Falkon",
     "Gaussian",
     "Greedy",
+    "Grid",
     "Joint",
     "Local",
     "Matern",
@@ -53,6 +56,7 @@ __all__ = [
     "StorageError",
     "TooLargeError",
     "check",
+    "exploitability",
     "load",
     "problems",
     "solve",

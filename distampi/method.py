@@ -9,6 +9,7 @@ from distampi.bellman.backups import KL, Backup, Greedy, Minimax, MirrorDescent
 from distampi.errors import SettingsError
 from distampi.evaluation import Evaluation
 from distampi.evaluation.falkon import Falkon
+from distampi.rkhs.grid import MOST_AXES, Grid
 from distampi.rkhs.kernels import CLOSED_FORMS, Kernel, Matern
 from distampi.rkhs.nystrom import Nystrom
 from distampi.spaces import Box, Domain, Joint
@@ -59,7 +60,7 @@ class AMPI(Spec):
     evaluation: Evaluation | None = None
     backup: Backup | None = None
     kernel: Kernel | None = None
-    basis: Nystrom | None = None
+    basis: Annotated[Nystrom | Grid, Field(discriminator="kind")] | None = None
     ridge: PositiveFloat | PaperRidge | None = None
     initial_q: Annotated[float | Function | None, BeforeValidator(_q_of)] = None
     literal: bool = False
@@ -72,11 +73,27 @@ class AMPI(Spec):
         return [f for f in (self.initial_q, getattr(self.backup, "reference", None)) if callable(f)]
 
 
+def needs_grid(method: AMPI) -> bool:
+    """Whether the kernel has no closed form for the fused loops."""
+    return isinstance(method.kernel, Matern) and method.kernel.nu not in (None, *CLOSED_FORMS)
+
+
+def grid_obstacle(method: AMPI, domain: Domain) -> str | None:
+    """Why the grid basis cannot be used, if it cannot."""
+    if domain.states.dim > MOST_AXES:
+        return f"takes up to {MOST_AXES} axes of states, not {domain.states.dim}"
+    if isinstance(domain.actions, Box):
+        return "takes finite actions only"
+    if isinstance(method.evaluation, Falkon):
+        return "has no centres for Falkon to fit"
+    return None
+
+
 def check_supported(method: AMPI, domain: Domain) -> None:
     """Refuse a combination that cannot be solved, and say what can."""
     actions, backup = domain.actions, method.backup_for(domain)
     continuous = isinstance(actions, Box)
-    name = type(backup).__name__
+    name, obstacle = type(backup).__name__, grid_obstacle(method, domain)
     refusals = [
         (
             isinstance(actions, Joint) and not isinstance(backup, Minimax),
@@ -110,8 +127,13 @@ def check_supported(method: AMPI, domain: Domain) -> None:
             f"axes; got {actions}. Choose them in several steps.",
         ),
         (
-            isinstance(method.kernel, Matern) and method.kernel.nu not in (None, *CLOSED_FORMS),
-            "With Nystrom, Matern.nu must be 0.5, 1.5 or 2.5.",
+            isinstance(method.basis, Grid) and obstacle is not None,
+            f"Grid {obstacle}. Use Nystrom, or leave basis out.",
+        ),
+        (
+            needs_grid(method) and (isinstance(method.basis, Nystrom) or obstacle is not None),
+            "With Nystrom, Matern.nu must be 0.5, 1.5 or 2.5. Other values need Grid"
+            + (f", which {obstacle}." if obstacle else "."),
         ),
     ]
     for refused, message in refusals:

@@ -34,7 +34,7 @@ def admit(given: Any, method: AMPI, seed: int, device: str) -> Source:
 
 
 def identity(source: Source, method: AMPI, seed: int) -> dict[str, Any]:
-    """What makes two calls the same run. The user's code is known by the numbers that it returns."""
+    """What makes two calls the same run. The user's code is known by what it returns."""
     states, actions = source.pilot(8, generator(0, "identity"))[:2]
     arguments = (states, actions) if isinstance(source.domain.actions, Box) else (states,)
     answers = [np.ravel(function(*arguments)).tolist() for function in method.functions()]

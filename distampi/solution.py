@@ -143,7 +143,7 @@ class Solution:
         return answer[0] if single else answer
 
     def _states(self, states: Any) -> tuple[Array, bool]:
-        array, dim = np.asarray(states, dtype=np.float64, order="C"), self.domain.states.dim
+        array, dim = _numbers(states, "states"), self.domain.states.dim
         single = array.shape == ((dim,) if dim > 1 else ())
         if single or (dim == 1 and array.ndim == 1):
             array = array.reshape(-1, dim)
@@ -157,7 +157,7 @@ class Solution:
         return array, single
 
     def _actions(self, actions: Any, n: int) -> Array:
-        space, array = self.domain.actions, np.asarray(actions)
+        space, array = self.domain.actions, _numbers(actions, "actions")
         tail = (space.dim,) if isinstance(space, Box) else (2,) if isinstance(space, Joint) else ()
         if tail == (1,) and array.shape == (n,):
             array = array[:, None]
@@ -169,8 +169,16 @@ class Solution:
         else:
             valid = (array >= 0) & (array < np.squeeze(space.shape)) & (array == np.floor(array))
         if not valid.all():
-            raise SettingsError(f"{array[np.argwhere(~valid)[0, 0]]} is not an action of {space}.")
+            row = np.argwhere(~valid)[0, 0]
+            raise SettingsError(f"Row {row} of actions, {array[row]}, is not an action of {space}.")
         return array.astype(np.float64 if isinstance(space, Box) else np.int64)
+
+
+def _numbers(values: Any, name: str) -> Array:
+    try:
+        return np.asarray(values, dtype=np.float64, order="C")
+    except (TypeError, ValueError) as error:
+        raise SettingsError(f"{name} must be an array of numbers: {error}") from None
 
 
 def _spread(function: Callable[..., tuple[Array, ...]], *arrays: Array) -> tuple[Array, ...]:
@@ -241,5 +249,9 @@ def assemble(
     assert isinstance(policy.q, QFunction)
     earlier = policy.earlier and policy.earlier.widened()
     policy = replace(policy, q=policy.q.widened(), earlier=earlier)
-    settings = used.model_dump(mode="json", exclude_none=True, exclude={"kind"})
+    listed = isinstance(getattr(used.basis, "centers", None), tuple)
+    left_out = {"kind": True, "basis": {"centers"} if listed else set()}
+    settings = used.model_dump(mode="json", exclude_none=True, exclude=left_out)  # type: ignore[arg-type]
+    if listed:  # as the array that Q has anyway, which a checkpoint then stores once
+        settings["basis"]["centers"] = policy.q.features.centers  # type: ignore[union-attr]
     return Solution(domain, policy, history, status, settings, feasible or _unmasked)

@@ -1,4 +1,4 @@
-"""A solution's error against a problem's exact answer. For studies and reports, never the solver."""
+"""A solution's error against a problem's exact answer. The solver never uses it."""
 
 import itertools
 from typing import Any, NamedTuple

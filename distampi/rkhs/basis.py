@@ -29,8 +29,8 @@ class Equations(Protocol):
 
     def residual(self, weights: Array) -> Residual: ...
 
-    def product(self, direction: Array) -> tuple[Array, float]:
-        """C·direction, and the mean of Φ·direction."""
+    def product(self, direction: Array) -> tuple[Array, float, Array]:
+        """C·direction, the mean of Φ·direction, and P·direction."""
 
 
 class Coarse(NamedTuple):
@@ -44,7 +44,6 @@ class Basis(Protocol):
     """A finite span in the RKHS, with its penalty and a preconditioner. It lives on the head."""
 
     kind: str
-    actions: ActionFeatures
     ridge: float  #: λ
     tolerance: float  #: the solver's error, as a share of the statistical error
     one_pass: bool  #: whether a regression reads each sample only once
@@ -54,13 +53,20 @@ class Basis(Protocol):
     def features(self) -> Features: ...
 
     @property
+    def actions(self) -> ActionFeatures: ...
+
+    @property
+    def freedom(self) -> float:
+        """tr((C + λP)⁻¹C), the degrees of freedom of a fit."""
+
+    @property
     def dimension(self) -> float:
         """tr((C + λP)⁻¹C)²: noise of variance σ² leaves a fit an error of σ²·dimension/n."""
 
     def function(self, weights: Array, offset: float) -> QFunction: ...
 
     def weights(self, q: QFunction) -> Array:
-        """The weights of `q` if they are at hand, as a warm start. Otherwise zeros."""
+        """A warm start: the weights of `q`, or of a function near it."""
 
     def coefficients(self, weights: Array) -> Array:
         """The symmetric linear map from weights to the coefficients of `features`."""

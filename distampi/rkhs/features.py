@@ -56,6 +56,9 @@ class Features(Protocol):
     """The M functions φ of a basis. This part of it travels to the workers and into files."""
 
     @property
+    def box(self) -> Box: ...
+
+    @property
     def size(self) -> int: ...
 
     @property

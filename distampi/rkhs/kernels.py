@@ -1,4 +1,4 @@
-"""Stationary kernels. Length scales are fractions of the box's width, one in all or one per axis."""
+"""Stationary kernels. Length scales are shares of the box's width: one, or one per axis."""
 
 import math
 from collections.abc import Callable
@@ -59,7 +59,7 @@ class _Kernel(Spec):
 class Matern(_Kernel):
     """k = 2^(1−ν)/Γ(ν) · tᵛ·Kᵥ(t), with t = √(2ν)·‖(x − z)/ℓ‖₂.
 
-    The paper's smoothness is α = ν + d/2.
+    The paper's smoothness is α = ν + d/2. `Nystrom` takes ν = 0.5, 1.5 or 2.5, and `Grid` any.
     """
 
     kind: Literal["matern"] = "matern"
@@ -87,6 +87,12 @@ class Matern(_Kernel):
         values[apart] = 2 ** (1 - nu) / math.gamma(nu) * (t[apart] ** nu * kv(nu, t[apart]))
         return values
 
+    def spectrum(self, square: Array, dim: int) -> Array:
+        """The profile's Fourier transform in `dim` dimensions, at squared frequencies."""
+        alpha = self.smoothness + dim / 2
+        scale = (4 * math.pi) ** (dim / 2) * math.gamma(alpha) / math.gamma(self.smoothness)
+        return scale * (1 + square) ** -alpha
+
 
 class Gaussian(_Kernel):
     """k = exp(−½·‖(x − z)/ℓ‖₂²)."""
@@ -102,6 +108,9 @@ class Gaussian(_Kernel):
 
     def profile(self, square: Array) -> Array:
         return gaussian(square)
+
+    def spectrum(self, square: Array, dim: int) -> Array:
+        return math.pi ** (dim / 2) * np.exp(-square / 4)
 
 
 Kernel = Annotated[Matern | Gaussian, Field(discriminator="kind")]

@@ -93,6 +93,10 @@ class NystromBasis:
     def dimension(self) -> float:
         return self._preconditioner.dimension
 
+    @property
+    def freedom(self) -> float:
+        return self._preconditioner.freedom
+
     def function(self, weights: Array, offset: float) -> QFunction:
         return QFunction(self.features, self.actions, weights, offset)
 
@@ -177,6 +181,6 @@ class _Passes:
     def residual(self, weights: Array) -> Residual:
         return self._pass(weights, True)
 
-    def product(self, direction: Array) -> tuple[Array, float]:
+    def product(self, direction: Array) -> tuple[Array, float, Array]:
         gradient, mean, _ = self._pass(-direction, False)
-        return gradient, mean
+        return gradient, mean, self._basis.penalty(direction)

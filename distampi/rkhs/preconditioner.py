@@ -82,7 +82,7 @@ class Preconditioner:
             shares = actions.shares
             blocks = [(js, grams[0], shares[js].mean()) for js in share_groups(shares, ridge)]
 
-        self.dimension = 0.0
+        self.dimension = self.freedom = 0.0
         self._factors: list[tuple[Array, Array]] = []
         probes = np.random.default_rng(0).choice([-1.0, 1.0], (size, 8))
         with machine.blas_threads(machine.cores()):
@@ -93,11 +93,12 @@ class Preconditioner:
                 floor = max(floor, FLOAT32_FLOOR) if lower is None else floor
                 system[np.diag_indices(size)] += floor
                 factor = cholesky(system, lower=True, overwrite_a=True, check_finite=False)
-                # Hutchinson's estimate of tr(L⁻¹CL⁻ᵀ)².
+                # Hutchinson's estimates of the traces of L⁻¹CL⁻ᵀ and of its square.
                 spread = solve_triangular(factor, probes, lower=True, trans=1, check_finite=False)
                 pulled = ridge * (penalty @ spread) + floor * spread
                 kept = probes - solve_triangular(factor, pulled, lower=True, check_finite=False)
                 self.dimension += len(members) * float(np.sum(kept**2)) / probes.shape[1]
+                self.freedom += len(members) * float(np.sum(kept * probes)) / probes.shape[1]
                 if lower is not None:
                     factor = blas.dtrmm(1.0, lower, factor, lower=True, overwrite_b=True)
                 self._factors.append((members, factor))

@@ -20,7 +20,7 @@ RESTARTS = 10
 
 
 class Fit(NamedTuple):
-    """The next Q, with the root mean squares of its targets' noise and of the error that it causes."""
+    """The next Q, with the root mean square of the noise, and of the error that it causes."""
 
     q: QFunction
     noise: float
@@ -91,8 +91,8 @@ def _descend(basis: Basis, equations: Equations, at: _Iterate, n: int) -> str:
             if count and basis.tolerance >= 0.01:  # one more step is free: it needs no pass
                 at.weights += shortest * step
             return "solved"
-        product, mean = equations.product(direction)
-        pull_change = basis.ridge * basis.penalty(direction)
+        product, mean, penalty = equations.product(direction)
+        pull_change = basis.ridge * penalty
         product = product + pull_change
         curvature = inner(direction, product)
         if curvature <= 0:  # only rounding is left in this direction

@@ -19,9 +19,9 @@ from distampi.rkhs.function import GivenQ, QFunction
 from distampi.rkhs.ridge import Fit
 from distampi.runtime.pool import Pool
 from distampi.schemes.guard import Guard
-from distampi.solution import Status
+from distampi.solution import Solution, Status
 from distampi.spaces import Array
-from distampi.tuning.building import build
+from distampi.tuning.building import build, check_capacity
 
 PROBES = 2048
 #: A sup norm of noise is about this many times its root mean square, at most.
@@ -75,6 +75,7 @@ class Scheme(ABC):
     def adopt(self, used: AMPI) -> None:
         _, source, pool, seed = self.context
         self.used, self.basis = used, build(used, source, pool, seed, self.state.precision)
+        check_capacity(used, self.basis, self.domain, pool)
 
     @property
     @abstractmethod
@@ -117,6 +118,13 @@ class Scheme(ABC):
             if callable(given) and not self.state.q
             else self.start
         )
+        owner = getattr(given, "__self__", None)
+        if isinstance(q, GivenQ) and isinstance(owner, Solution) and given == owner.q:
+            if (
+                owner.policy.q.actions == q.actions
+                and owner.domain.states.dim == self.domain.states.dim
+            ):
+                q = owner.policy.q  # no need to check it, or to let it start threads of its own
         return Policy(q, self.backup, self.state.earlier)
 
     @property

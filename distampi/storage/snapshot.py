@@ -10,16 +10,18 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from pydantic import TypeAdapter
+from pydantic import PositiveInt, TypeAdapter
 
 from distampi.bellman.backups import Backup
 from distampi.data.arrow import encode
 from distampi.data.folder import Folder
 from distampi.errors import StorageError
 from distampi.rkhs.actions import ActionAxis, ActionKernel, OneHot, axis_boxes
-from distampi.rkhs.features import KernelFeatures
+from distampi.rkhs.features import Features, KernelFeatures
 from distampi.rkhs.function import QFunction
+from distampi.rkhs.grid import MOST_AXES
 from distampi.rkhs.kernels import Kernel
+from distampi.rkhs.splines import SplineFeatures
 from distampi.spaces import Actions, Array, Box
 
 MANIFEST, FORMAT, VERSION = "solution.json", "distampi-solution", 1
@@ -131,7 +133,11 @@ def _kernel_features(box: Box, stored: dict[str, Any], precision: str) -> Kernel
 
 def _describe(q: QFunction) -> dict[str, Any]:
     features, actions = q.features, q.actions
-    assert isinstance(features, KernelFeatures)
+    if isinstance(features, KernelFeatures):
+        states = {"kind": "nystrom", "precision": features.precision, **_describe_kernel(features)}
+    else:
+        assert isinstance(features, SplineFeatures)
+        states = {"kind": "grid", "cells": features.cells}
     axes = [
         _describe_kernel(axis.features) | {"transform": axis.transform, "shares": axis.shares}
         for axis in getattr(actions, "axes", ())
@@ -139,19 +145,23 @@ def _describe(q: QFunction) -> dict[str, Any]:
     return {
         "offset": q.offset,
         "weights": q.weights,
-        "states": {
-            "kind": "nystrom",
-            "box": features.box.model_dump(mode="json"),
-            "precision": features.precision,
-            **_describe_kernel(features),
-        },
+        "states": states | {"box": features.box.model_dump(mode="json")},
         "actions": {"space": actions.space.model_dump(mode="json"), "axes": axes},
     }
 
 
+def _state_features(stored: dict[str, Any]) -> Features:
+    box = Box(**stored["box"])
+    if stored["kind"] == "nystrom":
+        return _kernel_features(box, stored, stored["precision"])
+    cells = TypeAdapter(tuple[PositiveInt, ...]).validate_python(stored["cells"])
+    if not len(cells) == box.dim <= MOST_AXES:
+        raise StorageError("The stored grid does not match its box.")
+    return SplineFeatures(box, cells)
+
+
 def _function(stored: dict[str, Any]) -> QFunction:
-    states = stored["states"]
-    features = _kernel_features(Box(**states["box"]), states, states["precision"])
+    features = _state_features(stored["states"])
     space: Actions = TypeAdapter(Actions).validate_python(stored["actions"]["space"])
     actions: OneHot | ActionKernel
     if isinstance(space, Box):

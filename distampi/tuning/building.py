@@ -12,15 +12,19 @@ from distampi.method import AMPI
 from distampi.rkhs.actions import ActionFeatures, ActionKernel, OneHot
 from distampi.rkhs.basis import Basis, Precision
 from distampi.rkhs.features import KernelFeatures
+from distampi.rkhs.grid import Grid, GridBasis
 from distampi.rkhs.kernels import Kernel
 from distampi.rkhs.nystrom import Nystrom, NystromBasis
 from distampi.rkhs.preconditioner import share_groups
+from distampi.rkhs.splines import SplineFeatures
 from distampi.runtime.pool import Pool, Pooled
 from distampi.spaces import Array, Box, Domain
+from distampi.tuning import costs
 from distampi.tuning.rules import kernel_axes
 
 #: The preconditioner's samples for each centre, and the most blocks that they are cut into.
 _PILOT, _PILOT_BLOCKS = 6, 4
+_LONGEST_AXIS = 4096
 
 
 def split_kernel(
@@ -35,9 +39,27 @@ def split_kernel(
     return kernel.replace(lengthscale=of_states), features
 
 
+def _check_grid(spec: Grid, domain: Domain) -> None:
+    cells, needed = np.atleast_1d(spec.cells or 0), costs.grid_bytes(spec, domain, machine.cores())
+    too_long = len(cells) > 1 and cells.max() > _LONGEST_AXIS
+    if needed > (free := machine.free_memory()) or too_long:
+        shrink = min(
+            (free / needed) ** (1 / len(cells)), _LONGEST_AXIS / cells.max() if too_long else 1
+        )
+        raise TooLargeError(
+            f"A grid of {' × '.join(map(str, cells))} cells is too large: it needs "
+            f"{machine.size(needed)} of memory, of which {machine.size(free)} are free, and one of "
+            f"several axes may have {_LONGEST_AXIS} cells. Use Nystrom; or a larger ridge, a "
+            f"smoother kernel, or Grid(cells={np.maximum(0.9 * shrink * cells, 1).astype(int).tolist()})."
+        )
+
+
 def check_memory(method: AMPI, source: Source) -> None:
-    """Refuse a basis that the head cannot hold. It takes no time, so it runs before anything else."""
+    """Refuse a basis that the head cannot hold. It is quick, so it runs before all else."""
     spec, domain = method.basis, source.domain
+    if isinstance(spec, Grid):
+        _check_grid(spec, domain)
+        return
     assert isinstance(spec, Nystrom)
     assert method.kernel is not None
     assert isinstance(method.ridge, float)
@@ -90,17 +112,27 @@ def _centers(spec: Nystrom, source: Source, seed: int) -> Array:
 
 
 def build(method: AMPI, source: Source, pool: Pool, seed: int, precision: Precision) -> Basis:
-    """The basis of a method whose settings are all filled in. `precision` is the one to start in."""
+    """The basis of a method whose settings are all filled in. `precision` is the first one."""
     spec, domain = method.basis, source.domain
-    assert isinstance(spec, Nystrom)
+    assert spec is not None
     assert method.kernel is not None
     assert isinstance(method.ridge, float)
     assert spec.tolerance is not None
+    if isinstance(spec, Grid):
+        assert isinstance(spec.cells, tuple)
+        assert not isinstance(domain.actions, Box)
+        features, sample = (
+            SplineFeatures(domain.states, spec.cells),
+            source.pilot(4096, generator(seed, "pilot")),
+        )
+        return GridBasis(
+            features, OneHot(domain.actions), method.kernel, method.ridge, sample, spec.tolerance
+        )
     kernel, actions = split_kernel(method.kernel, domain, spec.action_centers or 0)
     centers = _centers(spec, source, seed)
     count = max(_PILOT * len(centers), 2048) * (1 if source.shared else actions.size)
     pilot = Fixed(source.pilot(count, generator(seed, "pilot")), _PILOT_BLOCKS)
-    basis = NystromBasis(
+    return NystromBasis(
         KernelFeatures(domain.states, kernel, centers, spec.precision or precision),
         actions,
         method.ridge,
@@ -109,5 +141,3 @@ def build(method: AMPI, source: Source, pool: Pool, seed: int, precision: Precis
         shared=source.shared,
         may_widen=spec.precision is None,
     )
-    check_capacity(method, basis, domain, pool)
-    return basis

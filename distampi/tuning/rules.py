@@ -4,24 +4,24 @@ import math
 
 import numpy as np
 
+from distampi.errors import SettingsError
 from distampi.evaluation import Evaluation, Rollout
-from distampi.method import AMPI, PaperRidge
+from distampi.method import AMPI, PaperRidge, grid_obstacle, needs_grid
+from distampi.rkhs.grid import Grid, resolution
 from distampi.rkhs.kernels import Kernel, Matern
 from distampi.rkhs.nystrom import Nystrom
 from distampi.spaces import Box, Domain
+from distampi.tuning import costs
+from distampi.tuning.costs import action_count
 
 #: Up to so many kernel values in a pass, the literal algorithm solves to rounding error.
 _SMALL_PASS = 4_000_000
-_TOLERANCE, _EXACT = 0.1, 1e-7
+_TOLERANCE, _GRID_TOLERANCE, _EXACT = 0.1, 0.005, 1e-7
 
 
 def kernel_axes(domain: Domain) -> int:
     """The axes that the kernel spans: those of the states, then those of continuous actions."""
     return domain.states.dim + (domain.actions.dim if isinstance(domain.actions, Box) else 0)
-
-
-def action_count(domain: Domain) -> int:
-    return 1 if isinstance(domain.actions, Box) else domain.actions.n
 
 
 def kernel(given: Kernel | None, domain: Domain) -> Kernel:
@@ -61,8 +61,8 @@ def centers(domain: Domain, n: int) -> int:
     return int(max(2, min(wanted, n / 2, 4000)))
 
 
-def nystrom(given: Nystrom, domain: Domain, n: int, *, literal: bool) -> Nystrom:
-    chosen = given if given.centers else given.replace(centers=centers(domain, n))
+def nystrom(given: Nystrom, domain: Domain, n: int, size: int, *, literal: bool) -> Nystrom:
+    chosen = given if given.centers else given.replace(centers=size)
     if isinstance(domain.actions, Box) and not chosen.action_centers:
         chosen = chosen.replace(action_centers={1: 12, 2: 7, 3: 5}[domain.actions.dim])
     small = literal and n * chosen.count <= _SMALL_PASS
@@ -74,13 +74,42 @@ def nystrom(given: Nystrom, domain: Domain, n: int, *, literal: bool) -> Nystrom
     return chosen
 
 
+def grid(given: Grid, domain: Domain, kernel: Kernel, ridge: float, n: int) -> Grid:
+    dim, count = domain.states.dim, action_count(domain)
+    cells = np.atleast_1d(given.cells or resolution(kernel, dim, ridge * count, n / count))
+    if len(cells) not in (1, dim):
+        raise SettingsError(
+            f"Grid.cells has {len(cells)} entries; give one, or one per axis ({dim})."
+        )
+    return Grid(cells=np.broadcast_to(cells, dim), tolerance=given.tolerance or _GRID_TOLERANCE)
+
+
+def basis(
+    method: AMPI, domain: Domain, kernel: Kernel, ridge: float, n: int, size: int
+) -> Nystrom | Grid:
+    """The basis that was asked for, or else the faster. `size` is the centres that would do."""
+    given = method.basis
+    scattered = nystrom(
+        given if isinstance(given, Nystrom) else Nystrom(), domain, n, size, literal=method.literal
+    )
+    if isinstance(given, Nystrom) or grid_obstacle(method, domain):
+        return scattered
+    regular = grid(given or Grid(), domain, kernel, ridge, n)
+    if given or needs_grid(method):
+        return regular
+    fits = costs.grid_bytes(regular, domain) < costs.AUTOMATIC_GRID_BYTES
+    faster = costs.grid_seconds(regular, domain, n) < costs.nystrom_seconds(scattered, domain, n)
+    return regular if fits and faster else scattered
+
+
 def completed(method: AMPI, domain: Domain) -> AMPI:
     """The method with every setting of the regression filled in."""
     chosen = kernel(method.kernel, domain)
+    penalty = ridge(method, domain, chosen.smoothness, method.n)
     return method.replace(
         evaluation=evaluation(method.evaluation),
         backup=method.backup_for(domain),
         kernel=chosen,
-        ridge=ridge(method, domain, chosen.smoothness, method.n),
-        basis=nystrom(method.basis or Nystrom(), domain, method.n, literal=method.literal),
+        ridge=penalty,
+        basis=basis(method, domain, chosen, penalty, method.n, centers(domain, method.n)),
     )
