@@ -12,10 +12,9 @@ from distampi.batch import Batch, Samples
 from distampi.errors import SettingsError
 from distampi.evaluation.rollout import Regression
 from distampi.rkhs.actions import OneHot
-from distampi.rkhs.basis import Basis, Precision
+from distampi.rkhs.basis import Basis, Fit, Precision, statistical_error
 from distampi.rkhs.features import KernelFeatures
 from distampi.rkhs.function import QFunction
-from distampi.rkhs.ridge import Fit, statistical_error
 from distampi.spaces import Array
 
 

@@ -23,11 +23,10 @@ from distampi.bellman.rollouts import with_next_policy
 from distampi.data.source import Labelling
 from distampi.errors import DivergenceError
 from distampi.rkhs.actions import ActionFeatures, OneHot
-from distampi.rkhs.basis import Basis
+from distampi.rkhs.basis import RESOLUTION, Basis, Fit, inner
 from distampi.rkhs.features import Features, Mix
 from distampi.rkhs.function import QFunction
-from distampi.rkhs.krylov import minimal_residual
-from distampi.rkhs.ridge import RESOLUTION, Fit, inner
+from distampi.rkhs.krylov import TRUSTED_DROP, minimal_residual
 from distampi.spaces import Array
 from distampi.spec import Spec
 
@@ -35,6 +34,9 @@ from distampi.spec import Spec
 DEPTH, _RESTARTS = 80, 12
 #: The most functions in the preconditioner's dense system, and the samples for each of them.
 _COARSE, _SAMPLES_EACH = 1200, 24
+#: float64's error for each unit of the coefficients' norm, and the most of it, as a share of Q,
+#: that an answer may carry.
+_ROUNDING, _MOST_LOST = 2e-15, 1e-4
 
 
 class System(NamedTuple):
@@ -81,7 +83,7 @@ class FixedPoint(Spec):
             )
             residual = np.stack(
                 [
-                    basis.coefficients(total) / samples.n - basis.ridge * basis.penalty(part)
+                    total / samples.n - basis.ridge * basis.penalty(part)
                     for total, part in zip(sums, x, strict=True)
                 ]
             )
@@ -92,8 +94,10 @@ class FixedPoint(Spec):
         spread = math.sqrt(min(max(basis.dimension, coupling.dimension) / samples.n, 1.0))
         for _ in range(_RESTARTS):
             wanted, noise = correction(x, offset)
-            before = values(x)
-            floor = 100 * RESOLUTION * (abs(offset) + float(np.linalg.norm(before)))
+            # A tiny λ makes the coefficients huge, and their sums lose digits even in float64.
+            scale = abs(offset) + float(np.linalg.norm(values(x)))
+            lost = _ROUNDING * math.hypot(*(np.linalg.norm(basis.coefficients(part)) for part in x))
+            floor = max(100 * RESOLUTION * scale, min(lost, _MOST_LOST * scale))
             goal = max(basis.tolerance * noise * spread, floor)
             change, solved = minimal_residual(
                 lambda direction: -correction(direction, None)[0], wanted, values, goal, DEPTH
@@ -101,9 +105,15 @@ class FixedPoint(Spec):
             x += change
             if (not solved or basis.rounding(x[0]) > goal) and basis.widen():
                 continue
-            # `noise` was measured before this change, and holds only if the change was small.
-            if solved and np.linalg.norm(values(change)[0]) <= max(noise / 2, 2 * goal):
-                return Fit(basis.function(x[0], offset), noise, noise * spread)
+            # After a large change, neither `noise` nor the recurrence's own residual holds.
+            small = min(max(noise / 2, 2 * goal), goal / TRUSTED_DROP)
+            if solved and np.linalg.norm(values(change)[0]) <= small:
+                return Fit(
+                    basis.function(x[0], offset),
+                    noise,
+                    noise * spread,
+                    inner(basis.coefficients(x[0]), basis.penalty(x[0])),
+                )
         raise DivergenceError(
             f"{type(self).__name__}'s linear system with λ = {basis.ridge:.3g} is too close to "
             "singular to solve. Use a larger ridge or n, or Rollout."
@@ -228,7 +238,8 @@ class _Coupling:
         with machine.blas_threads(machine.cores()):
             self._coupled = lu_factor(dense, overwrite_a=True, check_finite=False)
             self._plain = cho_factor(gram + floor * np.eye(size), lower=True, check_finite=False)
-        self._vectors = coarse.vectors
+        self._vectors, self._images = coarse.vectors, coarse.images
+        self._fine = basis.preconditioner(samples)
         # How noise in b spreads into Q, by Hutchinson's estimate.
         noise = np.tril(self._plain[0]) @ np.random.default_rng(0).normal(size=(size, 8))
         noise = gram @ cho_solve(self._plain, noise)
@@ -248,8 +259,8 @@ class _Coupling:
         return x
 
     def precondition(self, residual: Array) -> Array:
-        fine = self._uncoupled(residual, self._basis.precondition, self._basis.penalty)
-        coarse = (residual @ self._vectors.T).reshape(3, -1)
+        fine = self._uncoupled(residual, self._fine, self._basis.penalty)
+        coarse = (residual @ self._images.T).reshape(3, -1)
         coupled = lu_solve(self._coupled, coarse.ravel(), check_finite=False).reshape(3, -1)
         plain = self._uncoupled(coarse, lambda side: cho_solve(self._plain, side), lambda x: x)
         return fine + (coupled - plain).reshape(3, -1, len(self._vectors)) @ self._vectors

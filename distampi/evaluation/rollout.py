@@ -8,9 +8,8 @@ from distampi.batch import Batch, Samples
 from distampi.bellman.policy import Policy
 from distampi.bellman.rollouts import with_targets
 from distampi.data.source import Labelling
-from distampi.rkhs.basis import Basis
+from distampi.rkhs.basis import Basis, Fit
 from distampi.rkhs.function import QFunction
-from distampi.rkhs.ridge import Fit, fit_ridge
 from distampi.spec import FROM_NUMPY, Spec
 
 Steps = Annotated[int, Field(ge=1, le=100_000), FROM_NUMPY]
@@ -39,4 +38,4 @@ class Rollout(Regression):
     def fit(
         self, basis: Basis, samples: Samples, start: QFunction, probes: Batch, *, centred: bool
     ) -> Fit:
-        return fit_ridge(basis, samples, start, centred=centred)
+        return basis.regress(samples, start, centred=centred)

@@ -1,7 +1,15 @@
-"""What the solvers need from a basis, in the notation (C + λP)·w = b."""
+"""What the evaluations need from a basis.
 
+A function is Φ·A·w, where Φ holds the features and A is `coefficients`. With G = ΦᵀΦ/n, ridge
+regression solves (G·A + λP)·w = Φᵀy/n, and ‖Q‖² is (A·w)ᵀP·w. Nyström's basis has A = I and
+P = K. The grid has A = K and P = I. Vectors are (J, M): one row per action feature.
+"""
+
+import math
 from collections.abc import Callable
 from typing import Literal, NamedTuple, Protocol
+
+import numpy as np
 
 from distampi.batch import Samples
 from distampi.rkhs.actions import ActionFeatures
@@ -10,33 +18,29 @@ from distampi.rkhs.function import QFunction
 from distampi.spaces import Array
 
 Precision = Literal["float32", "float64"]
+#: The share of Q below which float64 resolves nothing.
+RESOLUTION = 1e-11
 
 
-class Residual(NamedTuple):
-    """The residuals e = y − offset − Φw, summed up."""
-
-    gradient: Array  #: Φᵀe/n = b − Cw
-    mean: float
-    mean_square: float
+def inner(a: Array, b: Array) -> float:
+    return float(np.einsum("i,i->", a.ravel(), b.ravel()))  # BLAS would wake its threads
 
 
-class Equations(Protocol):
-    """The data's half of one regression: C and b. Vectors are (J, M)."""
+class Fit(NamedTuple):
+    """The next Q, with the root mean square of the noise, and of the error that it causes."""
 
-    @property
-    def offset(self) -> float:
-        """The constant that was taken off the targets."""
-
-    def residual(self, weights: Array) -> Residual: ...
-
-    def product(self, direction: Array) -> tuple[Array, float, Array]:
-        """C·direction, the mean of Φ·direction, and P·direction."""
+    q: QFunction
+    noise: float
+    statistical_error: float
+    #: ‖Q − offset‖² in the RKHS.
+    energy: float = 0.0
 
 
 class Coarse(NamedTuple):
-    """A few smooth functions from a basis's span, orthonormal in the RKHS."""
+    """A few smooth functions from a basis's span, about orthonormal in the RKHS."""
 
-    vectors: Array  #: (count, M), in the basis's weights
+    vectors: Array  #: (count, M), as weights
+    images: Array  #: (count, M), as coefficients
     values: Callable[[Array], Array]  #: from (n, d) states to (n, count)
 
 
@@ -47,7 +51,6 @@ class Basis(Protocol):
     ridge: float  #: λ
     tolerance: float  #: the solver's error, as a share of the statistical error
     one_pass: bool  #: whether a regression reads each sample only once
-    patience: int  #: the solver's steps before it asks for `sharpen`
 
     @property
     def features(self) -> Features: ...
@@ -57,11 +60,17 @@ class Basis(Protocol):
 
     @property
     def freedom(self) -> float:
-        """tr((C + λP)⁻¹C), the degrees of freedom of a fit."""
+        """The trace of the smoother that takes targets to a fit: its degrees of freedom."""
 
     @property
     def dimension(self) -> float:
-        """tr((C + λP)⁻¹C)²: noise of variance σ² leaves a fit an error of σ²·dimension/n."""
+        """The trace of its square: noise of variance σ² leaves an error of σ²·dimension/n."""
+
+    def regress(self, samples: Samples, start: QFunction, *, centred: bool) -> Fit:
+        """Equation 8 on the samples' targets, to `tolerance`, starting near `start`.
+
+        With `centred`, Q gets a constant that is not penalised, so nothing shrinks towards zero.
+        """
 
     def function(self, weights: Array, offset: float) -> QFunction: ...
 
@@ -69,16 +78,13 @@ class Basis(Protocol):
         """A warm start: the weights of `q`, or of a function near it."""
 
     def coefficients(self, weights: Array) -> Array:
-        """The symmetric linear map from weights to the coefficients of `features`."""
-
-    def equations(self, samples: Samples, *, centred: bool) -> Equations:
-        """With `centred`, the mean target is taken off first."""
+        """A·weights."""
 
     def penalty(self, weights: Array) -> Array:
         """P·weights."""
 
-    def precondition(self, gradient: Array) -> Array:
-        """Roughly (C + λP)⁻¹·gradient."""
+    def preconditioner(self, samples: Samples) -> Callable[[Array], Array]:
+        """Roughly the inverse of G·A + λP, for these samples."""
 
     def coarse(self, count: int) -> Coarse: ...
 
@@ -88,5 +94,6 @@ class Basis(Protocol):
     def widen(self) -> bool:
         """Move on to float64, if it is allowed and not yet in use. Say whether it did."""
 
-    def sharpen(self, samples: Samples) -> None:
-        """Improve the preconditioner with these very samples, because the solver is slow."""
+
+def statistical_error(basis: Basis, variance: float, n: int) -> float:
+    return math.sqrt(max(variance, 0.0) * min(basis.dimension / n, 1.0))

@@ -64,6 +64,9 @@ class Features(Protocol):
     @property
     def precision(self) -> str: ...
 
+    def spans(self, other: "Features") -> bool:
+        """Whether these are the same functions, precision aside."""
+
     def widened(self) -> "Features":
         """The same functions, computed in float64."""
 
@@ -109,6 +112,10 @@ class KernelFeatures:
     @property
     def size(self) -> int:
         return len(self.centers)
+
+    def spans(self, other: Features) -> bool:
+        same_kernel = isinstance(other, KernelFeatures) and other.kernel == self.kernel
+        return same_kernel and np.array_equal(self.centers, getattr(other, "centers", ()))
 
     def widened(self) -> "KernelFeatures":
         return self if self.precision == "float64" else replace(self, precision="float64")

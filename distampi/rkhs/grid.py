@@ -1,26 +1,26 @@
 """The grid basis: the same kernel ridge problem, at a cost per sample that ignores its size.
 
-The kernel is replaced by its cubic-spline interpolant on a grid, k(s, s′) ≈ B(s)ᵀ·K·B(s′). Then
-φ = K·B and P = K, just as with Nyström centres at the nodes. But C = K·(ΣBBᵀ/n)·K has a sparse
-middle, which one pass gathers. The solver then runs on the head, and never sees a sample.
+The kernel is replaced by its cubic-spline interpolant on a grid, k(s, s′) ≈ φ(s)ᵀ·K·φ(s′). Equation
+8 then needs only Σφφᵀ, which is sparse, and Σφy. One pass gathers both. The solver then runs on
+the head, and never sees a sample.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Literal
 
 import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 from scipy.linalg import cholesky, solve_triangular
+from scipy.sparse.linalg import LinearOperator, gmres
 
 from distampi.batch import Batch, Samples
-from distampi.compiling import compiled, reads, writes
+from distampi.errors import DivergenceError
 from distampi.rkhs.actions import OneHot
-from distampi.rkhs.basis import Coarse, Equations, Residual
+from distampi.rkhs.basis import RESOLUTION, Coarse, Fit, inner, statistical_error
 from distampi.rkhs.function import QFunction
 from distampi.rkhs.kernels import Kernel
-from distampi.rkhs.lattice import Lattice, Modes
-from distampi.rkhs.ridge import inner
+from distampi.rkhs.lattice import Gram, Lattice, Modes
 from distampi.rkhs.splines import FIRST, SECOND, SplineFeatures
 from distampi.spaces import Array
 from distampi.spec import FROM_NUMPY, Spec
@@ -28,8 +28,8 @@ from distampi.spec import FROM_NUMPY, Spec
 MOST_AXES = 3
 #: What the grid may add to a fit, as a share of its statistical error.
 _GRID_ERROR = 0.008
-#: Below this share of the largest, a mode's variance is lost in the FFT's rounding.
-_FLOOR = 1e-14
+#: The numbers that GMRES may keep, and how often it starts again.
+_KRYLOV_NUMBERS, _RESTARTS = 2**24, 20
 
 
 class Grid(Spec):
@@ -75,7 +75,6 @@ class GridBasis:
 
     kind = "grid"
     one_pass = True
-    patience = 2000
 
     def __init__(
         self,
@@ -90,21 +89,13 @@ class GridBasis:
         self.ridge, self.tolerance = ridge, tolerance
         self._lattice = Lattice(features, kernel)
         self._modes = Modes(features, kernel, self._lattice, _marginals(features, pilot))
-        shares = np.bincount(actions.space.index(pilot.actions), minlength=actions.size) / pilot.n
-        variances = self._modes.variances + _FLOOR * self._modes.variances.max()
-        seen = shares[:, None] * variances
-        self._diagonal = (seen + ridge) * variances
-        self._kept = seen / (seen + ridge)
-        self._last = np.zeros((actions.size, features.size))
-        self._shift = 0.0
-
-    @property
-    def dimension(self) -> float:
-        return float(np.sum(self._kept**2))
-
-    @property
-    def freedom(self) -> float:
-        return float(np.sum(self._kept))
+        counts = np.bincount(actions.space.index(pilot.actions), minlength=actions.size)
+        self._shares = np.maximum(counts, 1)[:, None] / pilot.n
+        seen = self._shares * self._modes.variances
+        self._diagonal = seen + ridge
+        self.freedom = float(np.sum(seen / self._diagonal))
+        self.dimension = float(np.sum((seen / self._diagonal) ** 2))
+        self._last, self._shift = np.zeros((actions.size, features.size)), 0.0
 
     def function(self, weights: Array, offset: float) -> QFunction:
         self._last, self._shift = weights, offset
@@ -117,19 +108,64 @@ class GridBasis:
     def coefficients(self, weights: Array) -> Array:
         return self._lattice(weights)
 
-    penalty = coefficients
+    def penalty(self, weights: Array) -> Array:
+        return weights
 
-    def equations(self, samples: Samples, *, centred: bool) -> Equations:
-        # Targets are summed about the last offset, so that a large one cannot swamp their spread.
-        first, second, squares = samples.sum(_moment_sums, self.features, self.actions, self._shift)
-        stencils, moment = self.features.stencils(second), self.features.adjoint(first)
-        stencils /= samples.n
-        return _Moments(
-            self._lattice, stencils, moment / samples.n, squares / samples.n, self._shift, centred
+    def _moments(self, samples: Samples) -> tuple[Gram, Array, float]:
+        """G, Φᵀy/n and the mean y², with y about the last offset so that it swamps nothing."""
+        features, n = self.features, samples.n
+        first, second, squares = samples.sum(_moment_sums, features, self.actions, self._shift)
+        return Gram(features.stencils(second), n), features.adjoint(first) / n, squares / n
+
+    def regress(self, samples: Samples, start: QFunction, *, centred: bool) -> Fit:
+        gram, moment, square = self._moments(samples)
+        mean, least = float(moment.sum()), 1e-15 * square  # the splines add up to one
+        move = mean if centred else -self._shift
+        moment -= move * gram(np.ones_like(moment))
+        square += move * (move - 2 * mean)
+        offset, weights = self._shift + move, self._last
+        for _ in range(_RESTARTS):  # the goal depends on the noise, which the fit reveals
+            coefficients = self._lattice(weights)
+            left = moment - gram(coefficients)
+            variance = max(square - inner(coefficients, moment + left), least)
+            error = statistical_error(self, variance, samples.n)
+            goal = max(self.tolerance * error, 10 * RESOLUTION * math.sqrt(max(square, least)))
+            change = self._solve(gram, left - self.ridge * weights, goal)
+            if not change.any():
+                q = self.function(weights, offset + (float(left.sum()) if centred else 0.0))
+                return Fit(q, math.sqrt(variance), error, inner(coefficients, weights))
+            weights = weights + change
+        raise DivergenceError(
+            f"The grid's regression with λ = {self.ridge:.3g} could not be solved to its "
+            "tolerance. Use a larger ridge, or Nystrom."
         )
 
-    def precondition(self, gradient: Array) -> Array:
-        return self._modes.backward(self._modes.forward(gradient) / self._diagonal)
+    def _solve(self, gram: Gram, side: Array, goal: float = 0.0, drop: float = 1e-9) -> Array:
+        """(G·K + λ)⁻¹·side, or zero if `side` is within `goal` already.
+
+        Made symmetric for conjugate gradients, the system would square the modes' misfit to K.
+        GMRES takes it as it is. Its residual is a function's norm, and bounds the error in Q.
+        """
+        modes, root = self._modes, np.sqrt(self._shares)
+
+        def weights(y: Array) -> Array:
+            return modes.backward(y.reshape(side.shape) * root / self._diagonal)
+
+        def apply(y: Array) -> Array:
+            x = weights(y)
+            return (modes.measure(gram(self._lattice(x)) + self.ridge * x) / root).ravel()
+
+        target = (modes.measure(side) / root).ravel()
+        if np.linalg.norm(target) <= goal:
+            return np.zeros_like(side)
+        depth = int(np.clip(_KRYLOV_NUMBERS // side.size, 40, 600))
+        system = LinearOperator((side.size,) * 2, apply, dtype=float)
+        return weights(gmres(system, target, rtol=drop, atol=goal / 2, restart=depth, maxiter=2)[0])
+
+    def preconditioner(self, samples: Samples) -> Callable[[Array], Array]:
+        """The inverse itself: a solve on the head costs less than a pass."""
+        gram = self._moments(samples)[0]
+        return lambda side: self._solve(gram, side, drop=1e-6)
 
     def coarse(self, count: int) -> Coarse:
         """The span of the modes of the largest variance."""
@@ -139,21 +175,17 @@ class GridBasis:
         vectors = np.zeros((len(top), self.features.size))
         vectors[np.arange(len(top)), top] = variances[top] ** -0.5
         vectors = self._modes.backward(vectors)
-        images = np.vstack(
-            [self._lattice(part) for part in np.array_split(vectors, len(top) // 16 + 1)]
-        )
+        parts = np.array_split(vectors, len(top) // 16 + 1)
+        images = np.vstack([self._lattice(part) for part in parts])
         root = cholesky(vectors @ images.T + 1e-4 * np.eye(len(top)), lower=True)
         vectors, images = (solve_triangular(root, part, lower=True) for part in (vectors, images))
-        return Coarse(vectors, self.features.evaluator(images))
+        return Coarse(vectors, images, self.features.evaluator(images))
 
     def rounding(self, weights: Array) -> float:
         return 0.0
 
     def widen(self) -> bool:
         return False
-
-    def sharpen(self, samples: Samples) -> None:
-        pass
 
 
 def _moment_sums(
@@ -165,61 +197,3 @@ def _moment_sums(
         blocks = actions.space.index(batch.actions)
         squares += features.deposit(batch.states, blocks, batch.targets, shift, first, second)
     return first, second, squares
-
-
-@compiled(reads("f8", 7), reads("f8", 4), writes("f8", 4))
-def _apply_stencils(stencils: Array, padded: Array, out: Array) -> None:
-    for j, x, y in np.ndindex(out.shape[:3]):
-        for z in range(out.shape[3]):
-            total = 0.0
-            for a in range(stencils.shape[4]):
-                for b in range(stencils.shape[5]):
-                    row = 0.0
-                    for c in range(7):
-                        row += stencils[j, x, y, z, a, b, c] * padded[j, x + a, y + b, z + c]
-                    total += row
-            out[j, x, y, z] = total
-
-
-class _Moments:
-    """The normal equations from one pass's sums, which were taken of the targets less `shift`."""
-
-    def __init__(
-        self,
-        lattice: Lattice,
-        stencils: Array,
-        moment: Array,
-        mean_square: float,
-        shift: float,
-        centred: bool,
-    ) -> None:
-        self._lattice = lattice
-        ones = [1] * (MOST_AXES - len(lattice.nodes))  # the compiled loop always has three axes
-        self._shape = (len(stencils), *ones, *lattice.nodes)
-        self._stencils = stencils.reshape(*self._shape, *ones, *[7] * len(lattice.nodes))
-        self._margins = [(0, 0)] * (1 + len(ones)) + [(3, 3)] * len(lattice.nodes)
-        self._density = self._gram(np.ones_like(moment))  # the splines add up to one
-        mean = float(moment.sum())
-        move = mean if centred else -shift
-        self.offset = shift + move
-        self._moment = moment - move * self._density
-        self._mean_square = mean_square - 2 * move * mean + move**2
-        self._least = 1e-15 * mean_square
-
-    def _gram(self, coefficients: Array) -> Array:
-        out = np.empty(self._shape)
-        _apply_stencils(
-            self._stencils, np.pad(coefficients.reshape(self._shape), self._margins), out
-        )
-        return out.reshape(coefficients.shape)
-
-    def residual(self, weights: Array) -> Residual:
-        coefficients = self._lattice(weights)
-        left = self._moment - self._gram(coefficients)
-        mean_square = self._mean_square - inner(coefficients, self._moment + left)
-        return Residual(self._lattice(left), float(left.sum()), max(mean_square, self._least))
-
-    def product(self, direction: Array) -> tuple[Array, float, Array]:
-        coefficients = self._lattice(direction)
-        mean = inner(self._density, coefficients)
-        return self._lattice(self._gram(coefficients)), mean, coefficients

@@ -7,11 +7,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from distampi.rkhs.ridge import inner
+from distampi.rkhs.basis import inner
 from distampi.spaces import Array
 
 #: How far the recurrence may shrink the residual before rounding makes it untrustworthy.
-_TRUSTED_DROP = 1e-5
+TRUSTED_DROP = 1e-5
 
 
 def minimal_residual(
@@ -23,13 +23,13 @@ def minimal_residual(
 ) -> tuple[Array, bool]:
     """Solve apply(x) = target, where `apply` is near the identity, in at most `depth` steps.
 
-    It minimises the norm of the linear map `measure` of the residual (the method is Orthodir,
-    equivalent to GMRES). It returns x, and whether that norm came down to `goal`, or as far as
+    It minimises the norm of the linear map `measure` of the residual (as GMRES does, by
+    GCR or Orthodir steps). It returns x, and whether that norm came down to `goal`, or as far as
     can be trusted.
     """
     x, seen = np.zeros_like(target), measure(target)
-    goal = max(goal, _TRUSTED_DROP * float(np.linalg.norm(seen)))
-    direction = target
+    goal = max(goal, TRUSTED_DROP * float(np.linalg.norm(seen)))
+    direction = residual = target
     kept: list[tuple[Array, Array, Array]] = []
     while np.linalg.norm(seen) > goal:
         if len(kept) == depth:
@@ -46,6 +46,8 @@ def minimal_residual(
         kept.append((direction / norm, image / norm, shadow / norm))
         length = inner(seen, kept[-1][2])
         x += length * kept[-1][0]
-        seen = seen - length * kept[-1][2]
-        direction = kept[-1][1]
+        before, seen = np.linalg.norm(seen), seen - length * kept[-1][2]
+        residual = residual - length * kept[-1][1]
+        # Both extend the same Krylov space. Each is nearly in the old one when the other is not.
+        direction = residual if np.linalg.norm(seen) < 0.9 * before else kept[-1][1]
     return x, True

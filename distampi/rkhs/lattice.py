@@ -1,4 +1,4 @@
-"""The kernel on a regular grid: products by FFT, and a basis that nearly diagonalises it."""
+"""Operators on a regular grid: the kernel, the samples' Gram matrix, and modes that suit both."""
 
 import math
 from collections.abc import Callable
@@ -7,7 +7,8 @@ from functools import reduce
 import numpy as np
 from scipy import fft, linalg
 
-from distampi.rkhs.kernels import Kernel, Matern
+from distampi.compiling import compiled, reads, writes
+from distampi.rkhs.kernels import Kernel
 from distampi.rkhs.splines import SplineFeatures, bsplines
 from distampi.spaces import Array
 
@@ -71,6 +72,38 @@ class Lattice:
         return fft.irfft(waves, last)[..., : self.nodes[-1]].reshape(weights.shape)
 
 
+@compiled(reads("f8", 7), reads("f8", 4), writes("f8", 4))
+def _apply_stencils(stencils: Array, padded: Array, out: Array) -> None:
+    for j, x, y in np.ndindex(out.shape[:3]):
+        for z in range(out.shape[3]):
+            total = 0.0
+            for a in range(stencils.shape[4]):
+                for b in range(stencils.shape[5]):
+                    row = 0.0
+                    for c in range(7):
+                        row += stencils[j, x, y, z, a, b, c] * padded[j, x + a, y + b, z + c]
+                    total += row
+            out[j, x, y, z] = total
+
+
+class Gram:
+    """G = ΦᵀΦ/n as an operator on (J, M) arrays, from `SplineFeatures.stencils`."""
+
+    def __init__(self, stencils: Array, n: int) -> None:
+        dim = stencils.ndim // 2
+        ones, nodes = [1] * (3 - dim), stencils.shape[1 : dim + 1]  # the loop has three axes
+        self._shape, self._n = (len(stencils), *ones, *nodes), n
+        self._stencils = np.ascontiguousarray(stencils).reshape(*self._shape, *ones, *[7] * dim)
+        self._padded = np.zeros((len(stencils), *ones, *(count + 6 for count in nodes)))
+        self._inside = self._padded[(..., *[slice(3, -3)] * dim)]
+
+    def __call__(self, coefficients: Array) -> Array:
+        out = np.empty(self._shape)
+        self._inside[...] = coefficients.reshape(self._shape)
+        _apply_stencils(self._stencils, self._padded, out)
+        return out.reshape(coefficients.shape) / self._n
+
+
 def _mass(cells: int, density: Array) -> Array:
     """E φφᵀ on one axis, for a density that is given on equal bins."""
     points, weights = np.polynomial.legendre.leggauss(4)
@@ -89,8 +122,8 @@ class Modes:
     ends and how dense τ's marginals are, so the solver's steps do not grow as λ shrinks.
     """
 
-    forward: Callable[[Array], Array]
-    backward: Callable[[Array], Array]
+    backward: Callable[[Array], Array]  #: Wᵀ
+    measure: Callable[[Array], Array]  #: its inverse
 
     def __init__(
         self, features: SplineFeatures, kernel: Kernel, lattice: Lattice, densities: list[Array]
@@ -99,15 +132,11 @@ class Modes:
         if box.dim == 1 and nodes[0] > _DENSE_AXIS:
             self._use_cosines(kernel, features.cells[0], nodes[0])
             return
-        # On one axis, the kernel with the same α has the same smooth and rough functions.
-        line = kernel
-        if isinstance(kernel, Matern):
-            line = kernel.replace(nu=min(kernel.smoothness + (box.dim - 1) / 2, 50))
         matrices, correlations = [], []
         for axis, (scale, cells) in enumerate(
             zip(kernel.scales(box.dim), features.cells, strict=True)
         ):
-            lags = _coefficient_lags(line, np.array([scale]), (cells,), box.wraps[[axis]])
+            lags = _coefficient_lags(kernel, np.array([scale]), (cells,), box.wraps[[axis]])
             root = np.linalg.cholesky(_mass(cells, densities[axis]))
             matrix = (root @ np.linalg.eigh(root.T @ linalg.toeplitz(lags) @ root)[1]).T
             power = np.abs(fft.rfft(matrix, 2 * len(matrix))) ** 2
@@ -117,7 +146,8 @@ class Modes:
             correlations.append(correlation)
         self.variances = np.maximum(_along_axes(lattice.lags[None], correlations).ravel(), 0)
         transposed = [matrix.T for matrix in matrices]
-        self.forward = lambda x: _along_axes(x.reshape(-1, *nodes), matrices).reshape(x.shape)
+        inverses = [np.linalg.inv(matrix) for matrix in transposed]
+        self.measure = lambda x: _along_axes(x.reshape(-1, *nodes), inverses).reshape(x.shape)
         self.backward = lambda x: _along_axes(x.reshape(-1, *nodes), transposed).reshape(x.shape)
 
     def _use_cosines(self, kernel: Kernel, cells: int, nodes: int) -> None:
@@ -127,5 +157,5 @@ class Modes:
         spectrum = kernel.spectrum(aliases**2, 1).sum(axis=0) / scale
         self.variances = mass * spectrum / ((2 + np.cos(angle)) / 3) ** 2
         root = np.sqrt(mass / cells)
-        self.forward = lambda x: root * fft.dct(x, norm="ortho")
+        self.measure = lambda x: fft.dct(x, norm="ortho") / root
         self.backward = lambda x: fft.idct(root * x, norm="ortho")

@@ -1,6 +1,7 @@
 """The Nyström basis: the kernel at M centres, shared by all actions."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
@@ -9,17 +10,19 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 from scipy.linalg import lapack, solve_triangular
 
 from distampi.batch import Batch, Samples
+from distampi.errors import DivergenceError
 from distampi.rkhs.actions import ActionFeatures
-from distampi.rkhs.basis import Coarse, Equations, Precision, Residual
+from distampi.rkhs.basis import Coarse, Fit, Precision, inner, statistical_error
 from distampi.rkhs.features import KernelFeatures
 from distampi.rkhs.function import QFunction
 from distampi.rkhs.preconditioner import FLOAT32_FLOOR, Preconditioner
-from distampi.rkhs.ridge import inner
+from distampi.rkhs.ridge import Iterate, Residual, descend
 from distampi.spaces import Array
 from distampi.spec import Spec
 
 #: The error of a sum of kernels in float32, for each unit of the weights' norm.
 _FLOAT32_ERROR = 1e-7
+_RESTARTS = 10
 
 
 def _count_or_states(value: Any) -> Any:
@@ -61,7 +64,6 @@ class NystromBasis:
 
     kind = "nystrom"
     one_pass = False
-    patience = 25
 
     def __init__(
         self,
@@ -86,8 +88,8 @@ class NystromBasis:
             self.features, self.actions, self.ridge, sample, shared=shared
         )
 
-    def precondition(self, gradient: Array) -> Array:
-        return self._preconditioner(gradient)
+    def preconditioner(self, samples: Samples) -> Callable[[Array], Array]:
+        return lambda gradient: self._preconditioner(gradient)  # `widen` may replace it
 
     @property
     def dimension(self) -> float:
@@ -101,13 +103,39 @@ class NystromBasis:
         return QFunction(self.features, self.actions, weights, offset)
 
     def weights(self, q: QFunction) -> Array:
-        return q.weights
+        shape = (self.actions.size, self.features.size)
+        return (
+            q.weights
+            if q.weights.shape == shape and self.features.spans(q.features)
+            else np.zeros(shape)
+        )
 
     def coefficients(self, weights: Array) -> Array:
         return weights
 
-    def equations(self, samples: Samples, *, centred: bool) -> Equations:
-        return _Passes(self, samples, samples.sum(_total) / samples.n if centred else 0.0)
+    def regress(self, samples: Samples, start: QFunction, *, centred: bool) -> Fit:
+        """The samples stay with the workers, and each step of the solver is one pass over them."""
+        n, at = samples.n, Iterate(self.weights(start).copy())
+        offset = samples.sum(_total) / n if centred else 0.0
+
+        def sweep(weights: Array, with_targets: bool) -> Residual:
+            sums = samples.sum(_residual_sums, self.function(weights, offset), with_targets)
+            return Residual(*(total / n for total in sums))
+
+        for _ in range(_RESTARTS):
+            outcome = descend(self, sweep, self._preconditioner, at, n, offset)
+            error = statistical_error(self, at.mean_square, n)
+            if self.rounding(at.weights) > self.tolerance * error and self.widen():
+                continue
+            if outcome == "solved":
+                q = self.function(at.weights, offset + (at.mean if centred else 0.0))
+                return Fit(q, math.sqrt(max(at.mean_square, 0.0)), error, at.energy)
+            if outcome == "slow" and not self.widen():  # these samples are unlike the pilot
+                self._factor(samples.head(32 * at.weights.size), shared=False)
+        raise DivergenceError(
+            f"The ridge regression with λ = {self.ridge:.3g} could not be solved to its tolerance. "
+            "Use a larger ridge, a shorter length scale or a rougher kernel."
+        )
 
     def _at_centers(self, weights: Array) -> Array:
         return np.ascontiguousarray(self._exact.evaluator(weights)(self._exact.centers).T)
@@ -127,13 +155,13 @@ class NystromBasis:
         vectors = np.zeros((len(chosen), self.features.size))
         vectors[:, chosen] = unwhiten.T
         few = replace(self._exact, centers=self._exact.centers[chosen])
-        return Coarse(vectors, lambda states: few.matrix(states) @ unwhiten)
+        return Coarse(vectors, vectors, lambda states: few.matrix(states) @ unwhiten)
 
     def rounding(self, weights: Array) -> float:
         if self.features.precision == "float64":
             return 0.0
         # What the floor takes away, to first order and doubled, and the rounding of each sum.
-        bias = 2 * self._at_centers(FLOAT32_FLOOR * self.precondition(weights))
+        bias = 2 * self._at_centers(FLOAT32_FLOOR * self._preconditioner(weights))
         squares = np.mean(bias**2, axis=1) + _FLOAT32_ERROR**2 * np.sum(weights**2, axis=1)
         return float(np.sqrt(self.actions.shares @ squares))
 
@@ -143,10 +171,6 @@ class NystromBasis:
         self.features = self._exact
         self._factor(self._pilot, self._shared)
         return True
-
-    def sharpen(self, samples: Samples) -> None:
-        if not self.widen():
-            self._factor(samples.head(32 * self.features.size * self.actions.size), shared=False)
 
 
 def _total(batches: Iterable[Batch]) -> float:
@@ -165,22 +189,3 @@ def _residual_sums(
         total += residuals.sum()
         squares += inner(residuals, residuals)
     return sweep.sums()[0], total, squares
-
-
-class _Passes:
-    """The normal equations of samples that stay with the workers: each product is one pass."""
-
-    def __init__(self, basis: NystromBasis, samples: Samples, offset: float) -> None:
-        self._basis, self._samples, self.offset = basis, samples, offset
-
-    def _pass(self, weights: Array, with_targets: bool) -> Residual:
-        q = self._basis.function(weights, self.offset)
-        sums = self._samples.sum(_residual_sums, q, with_targets)
-        return Residual(*(total / self._samples.n for total in sums))
-
-    def residual(self, weights: Array) -> Residual:
-        return self._pass(weights, True)
-
-    def product(self, direction: Array) -> tuple[Array, float, Array]:
-        gradient, mean, _ = self._pass(-direction, False)
-        return gradient, mean, self._basis.penalty(direction)

@@ -19,7 +19,7 @@ from numba.extending import intrinsic, register_jitable
 
 from distampi.compiling import Compiled, compiled, reads, writes
 from distampi.rkhs import lanes
-from distampi.rkhs.features import Mix, Sweep
+from distampi.rkhs.features import Features, Mix, Sweep
 from distampi.rkhs.fused import padded
 from distampi.rkhs.lanes import Lanes, Memory, loop
 from distampi.spaces import Array, Box
@@ -183,6 +183,9 @@ class SplineFeatures:
     @property
     def size(self) -> int:
         return math.prod(self.nodes)
+
+    def spans(self, other: Features) -> bool:
+        return other == self
 
     def widened(self) -> "SplineFeatures":
         return self

@@ -14,9 +14,8 @@ from distampi.data.source import Source, generator
 from distampi.errors import DivergenceError
 from distampi.evaluation import Evaluation, Rollout
 from distampi.method import AMPI
-from distampi.rkhs.basis import Basis, Precision
+from distampi.rkhs.basis import Basis, Fit, Precision
 from distampi.rkhs.function import GivenQ, QFunction
-from distampi.rkhs.ridge import Fit
 from distampi.runtime.pool import Pool
 from distampi.schemes.guard import Guard
 from distampi.solution import Solution, Status

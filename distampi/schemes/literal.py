@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from distampi.batch import Tally
-from distampi.rkhs.ridge import Fit
+from distampi.rkhs.basis import Fit
 from distampi.schemes.base import Context, Scheme, State, rms
 from distampi.solution import Status
 from distampi.spaces import Array
