@@ -1,6 +1,7 @@
 """A folder on any of pyarrow's file systems: a local path, or a URI such as s3://bucket/run."""
 
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +14,9 @@ from pyarrow import fs
 from distampi.errors import StorageError
 
 Location: TypeAlias = str | os.PathLike[str]
+
+#: Where Ray unpacks a job's files, and so where a relative path leads in a job.
+_JOB_FILES = re.compile(r"/session_[^/]+/runtime_resources/")
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,8 @@ class Folder:
         try:
             system, path = fs.FileSystem.from_uri(text)
         except (pa.ArrowException, OSError) as error:
-            raise StorageError(f"Cannot open {text.split('://')[0]}://…: {error}") from error
+            shown = f"{text.split('://')[0]}://…"  # the rest may hold credentials
+            raise StorageError(f"Cannot open {shown}: {str(error).replace(text, shown)}") from None
         return Folder(system, path.rstrip("/"))
 
     def __truediv__(self, name: str) -> "Folder":
@@ -41,6 +46,14 @@ class Folder:
     @property
     def is_local(self) -> bool:
         return self.system.type_name == "local"
+
+    def require_lasting(self) -> None:
+        """Refuse a place for results that Ray will delete."""
+        if self.is_local and _JOB_FILES.search(f"{os.path.realpath(self.path)}/"):
+            raise StorageError(
+                f"{self} is among the job's temporary files, and would vanish with the job. Give "
+                "an absolute path on a disk that lasts, or a URI such as s3://bucket/run."
+            )
 
     @contextmanager
     def _explained(self, verb: str, name: str) -> Iterator[None]:
@@ -80,6 +93,12 @@ class Folder:
             finally:
                 with suppress(FileNotFoundError):
                     os.remove(draft)
+
+    def sync(self, *names: str) -> None:
+        """Wait until these files would outlive a power cut. An object store's already would."""
+        for name in names if self.is_local else ():
+            with self._explained("write", name), open(f"{self.path}/{name}", "r+b") as file:
+                os.fsync(file.fileno())
 
     def remove(self, name: str) -> None:
         """Delete a file, or a folder with all that it holds, if it is there."""

@@ -3,6 +3,7 @@
 import json
 import warnings
 from collections.abc import Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -62,6 +63,7 @@ def read_any(folder: Folder) -> Snapshot:
 
 
 def refuse_run_folder(folder: Folder) -> None:
+    folder.require_lasting()
     if folder.has(RUN):
         raise StorageError(f"{folder} is a run's `out` folder. Save the solution somewhere else.")
 
@@ -97,11 +99,13 @@ def check_owner(folder: Folder, identity: dict[str, Any]) -> bool:
 
 
 class Checkpoints:
-    def __init__(self, folder: Folder, lease: Lease) -> None:
-        self.folder, self._lease = folder, lease
+    def __init__(self, folder: Folder, lease: Lease, background: Executor) -> None:
+        self.folder, self._lease, self._background = folder, lease, background
+        self._tidying: Future[None] | None = None
 
     def write(self, content: dict[str, Any], history: pa.Table) -> None:
-        """Add a checkpoint, and only then prune the old ones."""
+        """Add a checkpoint. It is flushed, and the old ones pruned, while the run goes on."""
+        self.settle()
         self._lease.confirm()
         parent, name = self.folder / "checkpoints", f"{history.num_rows:06d}"
         try:
@@ -113,8 +117,18 @@ class Checkpoints:
                 f"{error}. The checkpoints before this one are kept: mend that, and run the same "
                 "command to resume."
             ) from error
+        self._tidying = self._background.submit(self._tidy, name)
+
+    def settle(self) -> None:
+        """Wait for the last checkpoint's tidying, and raise if that failed."""
+        if self._tidying:
+            self._tidying.result()
+
+    def _tidy(self, name: str) -> None:
+        parent = self.folder / "checkpoints"
+        (parent / name).sync(*(parent / name).names())  # or a power cut could take them all
         for other in _numbers(self.folder):
-            if not history.num_rows - KEPT < int(other) <= history.num_rows:
+            if not int(name) - KEPT < int(other) <= int(name):
                 parent.remove(other)
 
 
@@ -122,8 +136,11 @@ class Checkpoints:
 def claim(folder: Folder, identity: dict[str, Any]) -> Iterator[Checkpoints]:
     """Take a folder for a run, or refuse it and leave it untouched."""
     check_owner(folder, identity)
-    with Lease(folder) as lease:
+    with Lease(folder) as lease, ThreadPoolExecutor(1) as background:
         if not check_owner(folder, identity):
             record = {"format": FORMAT, "version": VERSION, **identity}
             folder.write(RUN, json.dumps(record).encode())
-        yield Checkpoints(folder, lease)
+            folder.sync(RUN)
+        store = Checkpoints(folder, lease, background)
+        yield store
+        store.settle()

@@ -5,6 +5,7 @@ counts as dead if its process is gone from this machine, or if it stops changing
 """
 
 import json
+import logging
 import os
 import socket
 import threading
@@ -12,12 +13,14 @@ import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import NamedTuple, Self
 
 import psutil
 
 from distampi.data.folder import Folder
 from distampi.errors import StorageError
+
+logger = logging.getLogger("distampi")
 
 BEAT_SECONDS = 2.0
 #: How long a file from another machine must stay unchanged to count as dead.
@@ -31,12 +34,21 @@ def _machine() -> str:
     return f"{socket.gethostname()}/{round(psutil.boot_time(), -1)}/{inode}"
 
 
-def _runs_here(claim: dict[str, Any]) -> bool:
-    with suppress(psutil.Error):
-        process = psutil.Process(claim["pid"])
-        same = abs(process.create_time() - claim["started"]) < 2
-        return same and process.status() != psutil.STATUS_ZOMBIE
-    return False
+class Claim(NamedTuple):
+    host: str
+    machine: str
+    pid: int
+    started: float
+    #: One more than that of any claim which it replaced. Clocks cannot order claims across hosts.
+    term: int = 0
+    beats: int = 0
+
+    def runs_here(self) -> bool:
+        with suppress(psutil.Error):
+            process = psutil.Process(self.pid)
+            same = abs(process.create_time() - self.started) < 2
+            return same and process.status() != psutil.STATUS_ZOMBIE
+        return False
 
 
 class Lease:
@@ -47,64 +59,84 @@ class Lease:
         self._name = f"{uuid.uuid4().hex}.json"
         self._stop = threading.Event()
         self._heart = threading.Thread(target=self._keep_beating, daemon=True)
-        self._claim = {
-            "host": socket.gethostname(),
-            "machine": _machine(),
-            "pid": os.getpid(),
-            "started": psutil.Process().create_time(),
-        }
+        started = psutil.Process().create_time()
+        self._claim = Claim(socket.gethostname(), _machine(), os.getpid(), started)
 
-    def _others(self) -> dict[str, dict[str, Any]]:
+    def _others(self) -> dict[str, Claim]:
         claims = {}
         for name in self._folder.names():
             if name != self._name and name.endswith(".json"):
-                with suppress(StorageError, ValueError):  # it has just gone
-                    claims[name] = json.loads(self._folder.read(name))
+                try:
+                    claims[name] = Claim(**json.loads(self._folder.read(name)))
+                except (TypeError, ValueError):
+                    pass  # not a claim
+                except StorageError:
+                    if self._folder.has(name):  # otherwise its run has just ended
+                        raise
         return claims
 
-    def _refuse(self, claim: dict[str, Any]) -> StorageError:
+    def _refuse(self, claim: Claim) -> StorageError:
         return StorageError(
-            f"{self._run} is in use by a run that is still alive (process {claim['pid']} on "
-            f"{claim['host']}). Stop that run, or choose another `out`."
+            f"{self._run} is in use by a run that is still alive (process {claim.pid} on "
+            f"{claim.host}). Stop that run, or choose another `out`."
         )
 
-    def __enter__(self) -> Self:
-        others = self._others()
+    def _outlast(self, others: dict[str, Claim]) -> None:
+        """Return once all these claims are known to be dead."""
         remote = {}
         for name, claim in others.items():
-            if claim["machine"] != self._claim["machine"]:
+            if claim.machine != self._claim.machine:
                 remote[name] = claim
-            elif _runs_here(claim):
+            elif claim.runs_here():
                 raise self._refuse(claim)
+        if remote:
+            logger.info("waiting %g s to see if the last run in `out` is alive", SILENCE_SECONDS)
         deadline = time.monotonic() + SILENCE_SECONDS
         while remote and time.monotonic() < deadline:
             time.sleep(BEAT_SECONDS / 4)
             for name, claim in self._others().items():
                 if remote.get(name, claim) != claim:
                     raise self._refuse(claim)
+
+    def __enter__(self) -> Self:
+        self._run.require_lasting()
+        dead = self._others()
+        self._outlast(dead)
+        self._claim = self._claim._replace(term=1 + max((c.term for c in dead.values()), default=0))
         self._beat()
-        for name, claim in self._others().items():
-            if name not in others:  # it started at the same moment
-                self._folder.remove(self._name)
-                raise self._refuse(claim)
-            self._folder.remove(name)
+        try:
+            for name, claim in self._others().items():
+                if dead.get(name) != claim:  # it started, or woke, at the same moment
+                    raise self._refuse(claim)
+            for name in dead:
+                self._folder.remove(name)
+        except BaseException:
+            self._release()
+            raise
         self._heart.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stop.set()
         self._heart.join()
+        self._release()
+
+    def _release(self) -> None:
         with suppress(StorageError):
             self._folder.remove(self._name)
 
     def confirm(self) -> None:
         """Raise if another run took the folder over while this one was frozen or cut off."""
-        for claim in self._others().values():
-            if claim["started"] > self._claim["started"] or not self._folder.has(self._name):
-                raise self._refuse(claim)
+        overtaken = any(claim.term > self._claim.term for claim in self._others().values())
+        if overtaken or not self._folder.has(self._name):
+            raise StorageError(
+                f"This run no longer holds {self._run}: another took it over, or it was deleted. "
+                "Run the same command to resume from what is there."
+            )
 
     def _beat(self) -> None:
-        self._folder.write(self._name, json.dumps(self._claim | {"time": time.time()}).encode())
+        self._claim = self._claim._replace(beats=self._claim.beats + 1)
+        self._folder.write(self._name, json.dumps(self._claim._asdict()).encode())
 
     def _keep_beating(self) -> None:
         while not self._stop.wait(BEAT_SECONDS):
