@@ -37,8 +37,9 @@ def add(a: Any, b: Any) -> Any:
 
 
 class Pool(Protocol):
-    #: The workers that were lost so far, and whose blocks were rebuilt.
-    recoveries: int
+    @property
+    def recoveries(self) -> int:
+        """The workers that were lost so far, and whose blocks were rebuilt."""
 
     @property
     def threads(self) -> int:

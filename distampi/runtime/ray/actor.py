@@ -2,9 +2,12 @@
 
 import itertools
 import os
+import subprocess
+import tempfile
 import time
 from collections.abc import Callable
 from functools import reduce
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import ray
@@ -20,6 +23,7 @@ class Badge(NamedTuple):
     """Who an actor is, and how many bytes of batches it can hold."""
 
     node: str
+    pid: int
     memory: int
     disk: int
 
@@ -37,19 +41,21 @@ class Request(NamedTuple):
 class Actor:
     """Ray never restarts it: one that lost its running total would give a wrong sum."""
 
-    def start(self, packed_source: bytes, settings: Ray, spill: str | None) -> Badge:
+    def start(self, packed: bytes, settings: Ray) -> Badge:
         """The user's code loads here, because a constructor's error looks like a crash."""
         os.environ["HOME"] = os.environ.get("DISTAMPI_HOME") or os.path.expanduser("~")
         try:
-            source = ray.cloudpickle.loads(packed_source)
+            source, _ = ray.cloudpickle.loads(packed)
         except ImportError as error:
             raise missing_module(error) from None
         budget = settings.budget(max(1, machine.cores() // settings.cpus))
-        self._pool = ThreadPool(source, settings.cpus, budget, spill or _session_folder())
+        spill, self._lifeline = _mortal_folder(settings.spill)
+        self._pool = ThreadPool(source, settings.cpus, budget, spill)
         self._pool.__enter__()
         self._number, self._total = -1, None
         self._order: tuple[Any, Order] | None = None
-        return Badge(ray.get_runtime_context().get_node_id(), *self._pool.store.capacity())
+        node = ray.get_runtime_context().get_node_id()
+        return Badge(node, os.getpid(), *self._pool.store.capacity())
 
     def apply(self, request: Request, blocks: list[range], report: bool) -> tuple[float, Any]:
         """Add these blocks to the total. Return the seconds taken and, if asked, the total."""
@@ -85,6 +91,24 @@ def missing_module(error: ImportError) -> ClusterError:
     )
 
 
-def _session_folder() -> str:
-    """Under Ray's own folder, where the files of an actor that was killed are cleared with it."""
-    return ray._private.worker.global_worker.node.get_session_dir_path()
+def _mortal_folder(parent: str | None) -> tuple[str, int]:
+    """A new folder, and a descriptor. The folder is deleted when that closes, as on any death.
+
+    A killed actor runs no clean-up of its own, so a shell waits for the end of a pipe. It is an
+    orphan in its own session, because Ray kills an actor's children and its process group.
+    """
+    root = Path(parent or tempfile.gettempdir()).expanduser()
+    root.mkdir(parents=True, exist_ok=True)
+    folder = tempfile.mkdtemp(prefix="distampi-", dir=root.resolve())
+    watched, lifeline = os.pipe()
+    if os.name == "posix":
+        subprocess.run(
+            ["/bin/sh", "-c", 'exec 3<&0; (read -r _ <&3; rm -rf -- "$0") &', folder],
+            stdin=watched,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+            check=True,
+        )
+    os.close(watched)
+    return folder, lifeline

@@ -2,10 +2,13 @@
 
 import logging
 import os
+import re
 import shutil
+import signal
 import site
 import socket
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -20,6 +23,8 @@ from distampi import machine
 from distampi.errors import ClusterError
 from distampi.runtime.clusters import Ray
 
+logger = logging.getLogger("distampi")
+
 CONNECT_SECONDS = 10
 #: What an idle worker process needs, with its libraries and compiled loops.
 _WORKER_BYTES = 300 * 2**20
@@ -29,9 +34,15 @@ _WORKER_BYTES = 300 * 2**20
 def connected(settings: Ray) -> Iterator[None]:
     """Be in a cluster for a while. A connection that was there before is left as it was."""
     if ray.is_initialized():
+        current = ray.get_runtime_context().gcs_address
+        if settings.address not in (None, "auto", current):
+            logger.warning("already in the Ray cluster at %s; `address` is not used", current)
         yield
         return
     with ExitStack() as exits:
+        if threading.current_thread() is threading.main_thread():  # Ray replaces this handler
+            handler = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
+            exits.callback(signal.signal, signal.SIGTERM, handler)
         address = settings.address or os.environ.get("RAY_ADDRESS") or _running_here()
         if address == "auto" and not (address := _running_here()):
             raise ClusterError("No Ray cluster runs on this machine. Start one with `ray start`.")
@@ -58,16 +69,23 @@ def unreachable(address: str) -> str | None:
     return None
 
 
+def token_needed(address: str) -> ClusterError:
+    return ClusterError(
+        f"The cluster at {address} needs its token, and this process has none or another. Put it "
+        "in RAY_AUTH_TOKEN, in the file that RAY_AUTH_TOKEN_PATH names, or in ~/.ray/auth_token."
+    )
+
+
 def _running_here() -> str | None:
     address = read_ray_address()
     return address if address and not unreachable(address) else None
 
 
 def _join(address: str) -> None:
-    if address.startswith("http"):
+    if "://" in address:
         raise ClusterError(
-            f"{address} is a dashboard's address. Send a job there with `distampi submit`, or "
-            "give the head's own address, such as 127.0.0.1:6379."
+            f"{address} is not a head's own address, such as 127.0.0.1:6379. To send a job to a "
+            "dashboard's address, use `distampi submit`."
         )
     if reason := unreachable(address):
         raise ClusterError(
@@ -75,18 +93,33 @@ def _join(address: str) -> None:
             "`ray start --head` runs there."
         )
     try:
-        ray.init(address, logging_level=logging.ERROR)
+        with _constant("NUM_REDIS_GET_RETRIES", 1):  # the port is open, so retries only add minutes
+            ray.init(address, logging_level=logging.ERROR)
     except ray.exceptions.AuthenticationError as error:
+        raise token_needed(address) from error
+    except (ConnectionError, RuntimeError) as error:
+        # Ray hides the reason, such as a version mismatch, in the cause.
+        reason = re.sub(r"Traceback.*\n(?=\S)", "", str(error.__cause__ or error), flags=re.DOTALL)
         raise ClusterError(
-            f"The cluster at {address} needs its token. Put it in RAY_AUTH_TOKEN, in the file "
-            "that RAY_AUTH_TOKEN_PATH names, or in ~/.ray/auth_token."
+            f"Cannot join the Ray cluster at {address}: {reason.strip()}\nThe address must be the "
+            "head's own (port 6379 by default), and this machine must be a node with the same Ray "
+            "and Python. From anywhere else, use `distampi submit`."
         ) from error
-    except (ConnectionError, RuntimeError) as error:  # a version mismatch, most often
-        raise ClusterError(f"Cannot join the Ray cluster at {address}: {error}") from error
 
 
 @contextmanager
-def _environment(**values: str) -> Iterator[None]:
+def _constant(name: str, value: object) -> Iterator[None]:
+    """Change for a while a setting that Ray read from the environment when it was imported."""
+    before = getattr(ray_constants, name)
+    setattr(ray_constants, name, value)
+    try:
+        yield
+    finally:
+        setattr(ray_constants, name, before)
+
+
+@contextmanager
+def environment(**values: str) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:
@@ -99,12 +132,33 @@ def _environment(**values: str) -> Iterator[None]:
                 os.environ[name] = value
 
 
-def _start_private(settings: Ray, home: Path) -> None:
-    """Start Ray on 127.0.0.1 with its token, and with no calls to the outside.
+@contextmanager
+def loopback(home: Path) -> Iterator[None]:
+    """A Ray started inside this block stays on 127.0.0.1, has a token, and calls nothing outside.
 
     A head asks the clouds' metadata services where it runs unless it finds a launcher's file in
-    its home folder, so its processes get a home of their own that shares only the token.
+    its home folder, so its processes get this empty `home`, which shares only the token.
     """
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    ensure_token_if_auth_enabled()  # in the real home, where Ray keeps it between runs
+    if (token := Path.home() / ".ray" / "auth_token").exists():
+        (home / ".ray").mkdir(mode=0o700)
+        shutil.copy(token, home / ".ray")
+    with (
+        _constant("ENABLE_RAY_CLUSTER", False),
+        environment(
+            DISTAMPI_HOME=str(Path.home()),  # the actors change back to it
+            HOME=str(home),
+            PYTHONUSERBASE=site.getuserbase(),
+            RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+            RAY_USAGE_STATS_ENABLED="0",
+            RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/",
+        ),
+    ):
+        yield
+
+
+def _start_private(settings: Ray, home: Path) -> None:
     workers = settings.workers or max(1, machine.cores() // settings.cpus)
     if workers * _WORKER_BYTES > (free := machine.free_memory()):
         raise ClusterError(
@@ -112,26 +166,6 @@ def _start_private(settings: Ray, home: Path) -> None:
             f"hold {free // _WORKER_BYTES}, and it has {machine.cores()} cores. Ask for fewer, or "
             "give the address of a cluster."
         )
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
-    ensure_token_if_auth_enabled()  # in the real home, where Ray keeps it between runs
-    if (token := Path.home() / ".ray" / "auth_token").exists():
-        (home / ".ray").mkdir(mode=0o700)
-        shutil.copy(token, home / ".ray")
-    multi_node, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
-    try:
-        with _environment(
-            DISTAMPI_HOME=str(Path.home()),  # the actors change back to it
-            HOME=str(home),
-            PYTHONUSERBASE=site.getuserbase(),
-            RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
-            RAY_USAGE_STATS_ENABLED="0",
-            RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/",
-        ):
-            ray.init(
-                "local",
-                num_cpus=workers * settings.cpus,
-                include_dashboard=False,
-                logging_level=logging.ERROR,
-            )
-    finally:
-        ray_constants.ENABLE_RAY_CLUSTER = multi_node
+    with loopback(home):
+        cpus = workers * settings.cpus
+        ray.init("local", num_cpus=cpus, include_dashboard=False, logging_level=logging.ERROR)

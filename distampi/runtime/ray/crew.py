@@ -2,13 +2,19 @@
 
 import logging
 import time
-from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import ray
-from ray.exceptions import RayError, RayTaskError, UnserializableException
+from ray.exceptions import (
+    ObjectLostError,
+    OutOfMemoryError,
+    RayActorError,
+    RayError,
+    RayTaskError,
+    UnserializableException,
+)
 
 from distampi.errors import ClusterError, DistampiError
 from distampi.runtime.clusters import Ray
@@ -27,6 +33,9 @@ class Member:
     badge: Badge
     #: The blocks of the current order that it holds.
     holds: list[range] = field(default_factory=list)
+    #: The crew's losses when it was sent the last call that it answered. If there have been
+    #: more since, it may have died with them.
+    vouched: int = 0
 
 
 def outcome(reference: Any) -> Any:
@@ -39,9 +48,8 @@ def outcome(reference: Any) -> Any:
     except RayTaskError as error:
         if isinstance(error.cause, DistampiError):
             raise error.cause from None
-        if isinstance(error.cause, RayError) and not isinstance(
-            error.cause, UnserializableException
-        ):
+        # Not any RayError: Ray puts one in the place of an exception that it cannot pickle.
+        if isinstance(error.cause, ObjectLostError | OutOfMemoryError | RayActorError):
             return error.cause  # an argument was lost with its node
         raise
     except UnserializableException:
@@ -50,15 +58,23 @@ def outcome(reference: Any) -> Any:
         return error
 
 
+def finished(references: list[Any], seconds: float) -> list[Any]:
+    """Wait a while for one call to end, and return all that have."""
+    ready = ray.wait(references, timeout=seconds)[0]
+    if ready and len(references) > 1:
+        return ray.wait(references, num_returns=len(references), timeout=0)[0]
+    return ready
+
+
 class Crew:
-    def __init__(self, settings: Ray, packed_source: bytes) -> None:
+    def __init__(self, settings: Ray, packed: bytes) -> None:
         self.members: list[Member] = []
         self.losses = 0
-        self._settings, self._source = settings, ray.put(packed_source)
+        self._settings, self._source = settings, ray.put(packed)
         self._class = ray.remote(Actor).options(num_cpus=settings.cpus, max_restarts=0)
         self._starting: dict[Any, Any] = {}
         self._failed_starts = 0
-        self._counted = self._staffed = 0.0
+        self._next_census = self._staffed = 0.0
         self._wanted = 0
 
     def _room(self, *, eventually: bool = False) -> int:
@@ -88,18 +104,15 @@ class Crew:
     def tend(self, seconds: float = 0.0) -> None:
         """Hire up to the size wanted, and take on those that are ready, waiting a while for one."""
         now = time.monotonic()
-        if now - self._counted > _CENSUS_SECONDS:
-            self._counted = now
+        if now > self._next_census:
             self._wanted = self._settings.workers or max(1, self._room())
+            # Listing a large cluster is slow, so it gets a fixed share of the head's time.
+            self._next_census = now + max(_CENSUS_SECONDS, 50 * (time.monotonic() - now))
         for _ in range(self._wanted - len(self.members) - len(self._starting)):
             handle = self._class.remote()
-            start = handle.start.remote(self._source, self._settings, self._settings.spill)
-            self._starting[start] = handle
+            self._starting[handle.start.remote(self._source, self._settings)] = handle
         if self._starting:
-            ray.wait(list(self._starting), timeout=seconds)
-            for reference in ray.wait(
-                list(self._starting), num_returns=len(self._starting), timeout=0
-            )[0]:
+            for reference in finished(list(self._starting), seconds):
                 self._welcome(reference)
         if self.members:
             self._staffed = now
@@ -118,7 +131,8 @@ class Crew:
             return
         ray.kill(handle)
         self._failed_starts += 1
-        if self._failed_starts > 5 * self._wanted and not self.members:
+        hopeless = getattr(badge, "actor_init_failed", False)  # distampi could not be imported
+        if (hopeless or self._failed_starts > 5 * self._wanted) and not self.members:
             raise ClusterError(
                 "Workers keep dying as they start. Check that every node has distampi and enough "
                 f"memory, or use `distampi submit`, which ships it. The last said: {badge}"
@@ -126,7 +140,9 @@ class Crew:
 
     def dismiss(self, member: Member, reason: object) -> None:
         """Give a worker up. It is killed, because one that was only frozen would carry on."""
-        logger.warning("lost a worker; rebuilding its blocks (%s)", str(reason).splitlines()[0])
+        node, pid, *_ = member.badge
+        why = str(reason).strip().partition("\n")[0]
+        logger.warning("lost worker %d on node %.8s; rebuilding its blocks (%s)", pid, node, why)
         ray.kill(member.handle)
         self.members.remove(member)
         self.losses += 1
@@ -134,8 +150,10 @@ class Crew:
 
     def capacity(self) -> int:
         """The bytes of batches that the members can hold. Those of a node share its disk."""
-        disks = Counter({member.badge.node: member.badge.disk for member in self.members})
-        return sum(member.badge.memory for member in self.members) + disks.total()
+        while not self.members:
+            self.tend(0.2)
+        disks = {member.badge.node: member.badge.disk for member in self.members}
+        return sum(member.badge.memory for member in self.members) + sum(disks.values())
 
     def disband(self) -> None:
         try:

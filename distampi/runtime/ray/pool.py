@@ -12,13 +12,14 @@ from ray.exceptions import RayError
 from distampi import machine
 from distampi.batch import Tally
 from distampi.data.source import Source
+from distampi.errors import ClusterError
 from distampi.runtime.clusters import Ray
 from distampi.runtime.pool import Order, add
 from distampi.runtime.ray import shipping
 from distampi.runtime.ray.actor import Request
 from distampi.runtime.ray.connection import connected
 from distampi.runtime.ray.crew import Crew, Member, outcome
-from distampi.runtime.ray.schedule import OVERDUE_SECONDS, Record, Schedule
+from distampi.runtime.ray.schedule import OVERDUE_SECONDS, STRIKES, Record, Schedule
 
 #: The most totals that an actor adds at once, and that the head ever receives for one sum.
 FAN_IN, HEAD_FAN_IN = 16, 4
@@ -29,7 +30,8 @@ Totals = list[tuple[Member, Any]]
 @contextmanager
 def ray_pool(settings: Ray, source: Source, code: Any) -> Iterator["RayPool"]:
     with shipping.by_value(code):
-        packed = shipping.pack(source, source.name)
+        # Functions travel with each order. Sent now too, one that cannot travel is found at once.
+        packed = shipping.pack((source, list(filter(callable, code))), source.name)
         with connected(settings), machine.blas_threads(1):
             crew = Crew(settings, packed)
             try:
@@ -73,11 +75,13 @@ class RayPool:
         record = self._record(order)
         request = ray.put(Request(next(self._numbers), [record.reference], function, args))
         schedule = Schedule(self.crew, self._settings, record, request, function, blocks)
-        while True:
-            totals = schedule.totals()
+        fruitless = 0
+        while fruitless < STRIKES:
+            totals, losses = schedule.totals(), self.crew.losses
             if (result := self._reduce(list(totals.items()))) is not None:
                 return result
-            # Something was lost on the way up. Actors keep their totals, so only its share is redone.
+            # Something was lost on the way up. Actors keep their totals, so only a dead one's
+            # share is redone.
             pings = {member: member.handle.ping.remote() for member in totals}
             answered = self._await(list(pings.values()))
             for member, ping in pings.items():
@@ -86,6 +90,11 @@ class RayPool:
                 elif isinstance(error := outcome(ping), RayError):
                     schedule.lose(member, error)
             schedule.forget_totals()
+            fruitless += self.crew.losses == losses
+        raise ClusterError(
+            f"The workers answer, but their sums failed to arrive {STRIKES} times. Check that the "
+            "nodes can reach each other's object stores, or raise Ray(timeout=...)."
+        )
 
     def _await(self, references: list[Any]) -> set[Any]:
         seconds = self._settings.timeout or OVERDUE_SECONDS

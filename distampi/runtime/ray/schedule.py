@@ -5,7 +5,7 @@ read, and all those blocks go back in the queue to be rebuilt from their seeds.
 """
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from ray.exceptions import RayError
 from distampi.errors import ClusterError
 from distampi.runtime.clusters import Ray
 from distampi.runtime.pool import Order
-from distampi.runtime.ray.crew import Crew, Member, outcome
+from distampi.runtime.ray.crew import Crew, Member, finished, outcome
 
 #: The seconds that a worker may be overdue, and may take for a block while none has been timed.
 OVERDUE_SECONDS, FIRST_BLOCK_SECONDS = 60.0, 600.0
@@ -48,8 +48,11 @@ class Record:
 
     order: Order
     reference: Any
-    #: The seconds per block, by member, function, and whether the block had to be made.
-    pace: dict[tuple[Member, Any, bool], float] = field(default_factory=dict)
+    #: Each member's seconds per block, by function and by whether the block had to be made.
+    paces: dict[tuple[Any, bool], dict[Member, float]] = field(
+        default_factory=lambda: defaultdict(dict)
+    )
+    #: The workers that were lost in a row with only this block in hand.
     strikes: Counter[int] = field(default_factory=Counter)
 
 
@@ -57,7 +60,8 @@ class _Call(NamedTuple):
     member: Member
     blocks: list[range]
     making: bool
-    deadline: float
+    sent: float
+    losses: int
     total: Any
 
 
@@ -66,7 +70,8 @@ class Schedule:
         self, crew: Crew, settings: Ray, record: Record, request: Any, function: Any, blocks: range
     ) -> None:
         self._crew, self._settings, self._record = crew, settings, record
-        self._request, self._function = request, function
+        self._request = request
+        self._paces = {making: record.paces[function, making] for making in (False, True)}
         self._own: dict[Member, list[range]] = {}
         if record.order.key:
             for member in crew.members:
@@ -77,7 +82,7 @@ class Schedule:
             [0, *(r.stop for r in held)], [*(r.start for r in held), blocks.stop], strict=True
         )
         self._open = [range(start, stop) for start, stop in edges if start < stop]
-        #: Blocks that were in hand when a worker was lost. They go out one by one.
+        #: Blocks that were being made when a worker was lost. They go out one by one.
         self._suspects: list[range] = []
         self._counted: dict[Member, list[range]] = {}
         self._totals: dict[Member, Any] = {}
@@ -100,61 +105,66 @@ class Schedule:
         """Have the members report their totals again."""
         self._totals.clear()
 
+    def _portion(self, member: Member, making: bool) -> int:
+        """How many blocks to give it in one call."""
+        cpus, members, paces = self._settings.cpus, len(self._crew.members), self._paces[making]
+        if not (pace := paces.get(member)):
+            return cpus  # one for each thread, to learn its pace
+        # The head answers some 500 calls a second, so a large crew gets longer ones.
+        count = max(_CALL_SECONDS, members / 500) / pace
+        if making:  # half of a fair share of what is left, so that all finish together
+            count = min(count, min(paces.values()) / pace * _length(self._open) / (2 * members))
+        return max(cpus, int(count))
+
     def _assign(self, member: Member) -> None:
-        cpus, members = self._settings.cpus, len(self._crew.members)
-        making = not self._own.get(member)
-        pace = self._record.pace.get((member, self._function, making))
-        # Its pace is unknown at first, so it starts with one block for each thread.
-        most = max(cpus, int(max(_CALL_SECONDS, members / 500) / pace)) if pace else cpus
+        making, blocks = not self._own.get(member), []
         if not making:
-            blocks = take(self._own[member], most)
+            blocks = take(self._own[member], self._portion(member, making))
         elif self._suspects:
-            blocks = take(self._suspects, 1)
-        else:  # half of a fair share of what is left, so that all finish together
-            paces = self._paces(making)
-            speed = min(paces) / pace if pace else 1.0
-            share = int(speed * _length(self._open) / (2 * members))
-            blocks = take(self._open, min(most, max(cpus, share)))
-        if not blocks and (member not in self._counted or member in self._totals):
+            # An empty call comes first. Otherwise the idle actors of a dead node would each be
+            # handed the same block in turn, and it would take the blame for them all.
+            if member.vouched == self._crew.losses:
+                blocks = take(self._suspects, 1)
+        elif self._open:
+            blocks = take(self._open, self._portion(member, making))
+        elif member not in self._counted or member in self._totals:
             return
         last = not (self._open or self._suspects or self._own.get(member))
         self._totals.pop(member, None)
-        receipt, total = member.handle.apply.options(num_returns=2).remote(
-            self._request, blocks, last
+        apply = member.handle.apply.options(num_returns=2)
+        receipt, total = apply.remote(self._request, blocks, last)
+        self._calls[receipt] = _Call(
+            member, blocks, making, time.monotonic(), self._crew.losses, total if last else None
         )
-        deadline = time.monotonic() + self._allowance(blocks, making)
-        self._calls[receipt] = _Call(member, blocks, making, deadline, total if last else None)
-
-    def _paces(self, making: bool) -> list[float]:
-        wanted = (self._function, making)
-        return [pace for key, pace in self._record.pace.items() if key[1:] == wanted]
-
-    def _allowance(self, blocks: list[range], making: bool) -> float:
-        paces = self._paces(making)
-        slack = self._settings.timeout or (
-            OVERDUE_SECONDS if paces or not making else FIRST_BLOCK_SECONDS
-        )
-        return slack + 10 * max(paces, default=0.0) * _length(blocks)
 
     def _listen(self) -> None:
-        for receipt in ray.wait(list(self._calls), timeout=0.25)[0]:
-            call, seconds = self._calls[receipt], outcome(receipt)
+        for receipt in finished(list(self._calls), 0.25):
+            seconds = outcome(receipt)
             if isinstance(seconds, RayError):
-                self.lose(call.member, seconds)
-                continue
-            del self._calls[receipt]
-            self._counted.setdefault(call.member, []).extend(call.blocks)
-            if call.total is not None:
-                self._totals[call.member] = call.total
-            if call.blocks:
-                key = (call.member, self._function, call.making)
-                self._record.pace[key] = seconds / _length(call.blocks)
-            if call.making and self._record.order.key:
-                call.member.holds.extend(call.blocks)
+                self.lose(self._calls[receipt].member, seconds)
+            else:
+                self._count(self._calls.pop(receipt), seconds)
         now = time.monotonic()
+        slowest = {making: max(of.values(), default=0.0) for making, of in self._paces.items()}
         for receipt, call in list(self._calls.items()):
-            if now > call.deadline and not ray.wait([receipt], timeout=0)[0]:
+            untimed = call.making and call.blocks and not slowest[True]
+            slack = self._settings.timeout or (FIRST_BLOCK_SECONDS if untimed else OVERDUE_SECONDS)
+            deadline = call.sent + slack + 10 * slowest[call.making] * _length(call.blocks)
+            if now > deadline and not ray.wait([receipt], timeout=0)[0]:
                 self.lose(call.member, "it stopped answering")
+
+    def _count(self, call: _Call, seconds: float) -> None:
+        member = call.member
+        member.vouched = call.losses
+        if call.total is not None:
+            self._totals[member] = call.total
+        if not call.blocks:
+            return
+        self._counted.setdefault(member, []).extend(call.blocks)
+        self._paces[call.making][member] = seconds / _length(call.blocks)
+        self._record.strikes.pop(call.blocks[0][0], None)
+        if call.making and self._record.order.key:
+            member.holds.extend(call.blocks)
 
     def lose(self, member: Member, reason: object) -> None:
         """Put all of a member's blocks back in the queue."""
@@ -164,7 +174,7 @@ class Schedule:
         for receipt, call in list(self._calls.items()):
             if call.member is member:
                 del self._calls[receipt]
-                self._suspects += call.blocks
+                (self._suspects if call.making else self._open).extend(call.blocks)
                 if _length(call.blocks) == 1:
                     self._blame(call.blocks[0][0], reason)
 

@@ -15,15 +15,19 @@ from distampi.errors import ProblemError
 _INSTALLED = ("site-packages", "dist-packages")
 
 
+def is_installed(path: Path) -> bool:
+    """Whether a resolved path belongs to Python or to an installed package."""
+    stdlib = Path(sysconfig.get_path("stdlib")).resolve()
+    return bool(set(_INSTALLED) & set(path.parts)) or path.is_relative_to(stdlib)
+
+
 def _root(module: ModuleType) -> Path | None:
     """The folder that a module of the user's own was imported from. None for installed ones."""
-    file = getattr(module, "__file__", None)
+    file = getattr(module, "__dict__", {}).get("__file__")  # getattr would wake a lazy module
     if not isinstance(file, str) or not file.endswith(".py"):
         return None
     path = Path(file).resolve()
-    if module.__name__.partition(".")[0] == "distampi" or set(_INSTALLED) & set(path.parts):
-        return None
-    if path.is_relative_to(sysconfig.get_path("stdlib")):
+    if module.__name__.partition(".")[0] == "distampi" or is_installed(path):
         return None
     depth = module.__name__.count(".") + (path.name == "__init__.py")
     return path.parents[min(depth, len(path.parents) - 1)]
@@ -41,7 +45,7 @@ def own_modules(objects: Iterable[Any]) -> list[ModuleType]:
     return [
         module
         for name, module in list(sys.modules.items())
-        if name != "__main__" and getattr(module, "__name__", "") == name and _root(module) in roots
+        if name != "__main__" and _root(module) in roots and module.__name__ == name
     ]
 
 
@@ -64,6 +68,7 @@ def pack(thing: Any, name: str) -> bytes:
         return cloudpickle.dumps(thing)
     except Exception as error:
         raise ProblemError(
-            f"{name} cannot be sent to Ray's workers: {error}. Open files, locks and connections "
-            "on first use instead of holding them, or run in this process with da.Local()."
+            f"{name}, or a function among the settings, cannot be sent to Ray's workers: {error}. "
+            "Open files, locks and connections on first use instead of holding them, or run in "
+            "this process with da.Local()."
         ) from error

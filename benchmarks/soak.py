@@ -1,0 +1,182 @@
+"""Long checks on a cluster of several nodes on this machine. Each compares with a calm run.
+
+    python benchmarks/soak.py actors     50 actors killed at random moments
+    python benchmarks/soak.py drivers    50 drivers killed, some inside a checkpoint's write
+    python benchmarks/soak.py wide       32 actors on 4 nodes (about 8 GiB of memory)
+
+The seed fixes the victims and the delays. Where a kill lands also depends on the machine.
+"""
+
+import argparse
+import itertools
+import logging
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import warnings
+from collections import Counter
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+import distampi as da
+from distampi.data.folder import Folder
+from harness import table, test_states
+
+PROBLEM = da.problems.Replacement(gamma=0.9)
+_PLAIN = da.AMPI(
+    n=65_536,
+    iterations=20,
+    evaluation=da.Rollout(steps=2),
+    kernel=da.Matern(nu=2.5, lengthscale=0.3),
+    basis=da.Nystrom(centers=32, tolerance=1e-7, precision="float64"),
+    ridge=1e-5,
+    literal=True,
+)
+METHODS = {
+    "mirror descent": _PLAIN.replace(backup=da.MirrorDescent(temperature=50.0)),
+    "LSTD": _PLAIN.replace(evaluation=da.LSTD(), iterations=8),
+    "rollouts": _PLAIN,
+}
+#: One block left out or counted twice moves Q by about a thousand times this.
+TOLERANCE = 1e-5
+
+
+@contextmanager
+def nodes(count, cpus):
+    """A head that runs no workers, and so many nodes that do. Gives the head's address."""
+    import ray
+    from ray.cluster_utils import Cluster
+
+    from distampi.runtime.ray.connection import loopback
+
+    with tempfile.TemporaryDirectory() as home, loopback(Path(home)):
+        cluster = Cluster(True, head_node_args={"num_cpus": 0, "include_dashboard": False})
+        try:
+            for _ in range(count):
+                cluster.add_node(num_cpus=cpus)
+            ray.init(cluster.address, logging_level=logging.ERROR, log_to_driver=False)
+            yield cluster.address
+        finally:
+            ray.shutdown()
+            cluster.shutdown()
+
+
+def gap(solution, method, seed):
+    """The distance from the calm run, at the end and on the way: iterating would hide a slip."""
+    calm, states = da.solve(PROBLEM, method, seed=seed, cluster=da.Local()), test_states(PROBLEM)
+    ours, theirs = solution.history.to_pydict(), calm.history.to_pydict()
+    gaps = [solution.q(states) - calm.q(states)]
+    gaps += [np.subtract(ours[c], theirs[c]) for c in ("q_min", "q_max", "simulator_steps")]
+    if not (largest := max(float(np.abs(g).max()) for g in gaps)) < TOLERANCE:
+        sys.exit(f"FAILED: a run with seed {seed} is {largest:.3g} from the calm one")
+    return largest
+
+
+def runs():
+    return enumerate(itertools.cycle(METHODS))
+
+
+def kill_actors(rng, stop):
+    while not stop.wait(rng.uniform(0.0, 4.0)):
+        with suppress(psutil.Error):
+            ours = psutil.Process().children(recursive=True)
+            if found := [process for process in ours if process.name().startswith("ray::Actor")]:
+                rng.choice(found).kill()
+
+
+def actors(kills, rng):
+    """Only the losses of workers count. Those killed as they start come on top."""
+    row, stop, lost = table("method", "workers lost", "gap"), threading.Event(), 0
+    with nodes(3, 1):
+        threading.Thread(target=kill_actors, args=(rng, stop), daemon=True).start()
+        for seed, name in runs():
+            solution = da.solve(PROBLEM, METHODS[name], seed=seed)
+            losses = sum(solution.history["recoveries"].to_pylist())
+            row(name, losses, gap(solution, METHODS[name], seed))
+            if (lost := lost + losses) >= kills:
+                break
+        stop.set()
+    print(f"\nsurvived the loss of {lost} workers")
+
+
+def doomed(address, out, name, seed, workers, writes, delay):
+    """A driver that kills itself at its nth write of a checkpoint's file, or a while after it."""
+    write, countdown = Folder.write, itertools.count(int(writes), -1)
+
+    def die():
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def fatal_write(folder, file, data):
+        if "checkpoints" in folder.path and next(countdown) == 0:
+            if float(delay):
+                threading.Timer(float(delay), die).start()
+            else:  # leave half a file under its real name, as a careless file system would
+                write(folder, file, bytes(data)[: len(data) // 2])
+                die()
+        write(folder, file, data)
+
+    Folder.write = fatal_write
+    warnings.simplefilter("ignore")
+    cluster = da.Ray(workers=int(workers), address=address) if int(workers) else da.Local()
+    da.solve(PROBLEM, METHODS[name], seed=int(seed), cluster=cluster, out=out)
+
+
+def drivers(kills, rng):
+    """Each new driver has its own number of workers; 0 means threads."""
+    row = table("method", "killed in a write", "killed elsewhere", "checkpoints left", "gap")
+    killed = 0
+    with nodes(2, 1) as address:
+        for seed, name in runs():
+            with tempfile.TemporaryDirectory() as out:
+                deaths = Counter()
+                while True:
+                    delay = rng.choice([0.0, rng.uniform(0.001, 0.3)])
+                    plan = address, out, name, seed, rng.randrange(3), rng.randrange(9), delay
+                    script = "import soak, sys; soak.doomed(*sys.argv[1:])"
+                    command = [sys.executable, "-c", script, *map(str, plan)]
+                    status = subprocess.run(command, cwd=Path(__file__).parent).returncode
+                    if status == 0:
+                        break
+                    if status != -signal.SIGKILL:
+                        sys.exit(f"FAILED: a driver ended with status {status}")
+                    deaths[bool(delay)] += 1
+                left = len(os.listdir(f"{out}/checkpoints"))
+                row(name, deaths[False], deaths[True], left, gap(da.load(out), METHODS[name], seed))
+            if (killed := killed + deaths.total()) >= kills:
+                break
+    print(f"\nsurvived the loss of {killed} drivers")
+
+
+def wide(*_):
+    from distampi.runtime.ray import crew
+
+    crew.GRACE_SECONDS = 600.0  # on a few cores they start slowly, and all must take part
+    method = METHODS["mirror descent"].replace(n=2**21, iterations=3)
+    with nodes(4, 8):
+        solution = da.solve(PROBLEM, method, cluster=da.Ray(workers=32, wait=600))
+    fewest = min(solution.history["threads"].to_pylist())
+    table("nodes", "actors", "gap")(4, fewest, gap(solution, method, 0))
+
+
+def main():
+    checks = {"actors": actors, "drivers": drivers, "wide": wide}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("check", choices=checks)
+    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    logging.getLogger("distampi").setLevel(logging.ERROR)
+    checks[options.check](options.kills, random.Random(options.seed))
+
+
+if __name__ == "__main__":
+    main()
