@@ -8,6 +8,7 @@ import warnings
 import typer
 
 from distampi.cli.solve import solve
+from distampi.cli.submit import submit
 from distampi.errors import DistampiError
 
 app = typer.Typer(
@@ -17,6 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(solve)
+app.command()(submit)
 
 
 @app.callback()
