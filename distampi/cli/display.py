@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from distampi import truth
+from distampi.games import exploitability
 from distampi.method import AMPI
 from distampi.solution import Solution
 
@@ -50,6 +51,10 @@ def summary(problem: Any, solution: Solution) -> dict[str, str]:
         error = truth.error(problem, solution)
         lines["error against Q*"] = f"{error.sup:.3g} at most, {error.l2:.3g} root mean square"
         lines |= _corner(problem, solution)
+    if solution.domain.actions.kind == "joint":
+        # Three more solves, which must stay short after a long run.
+        gap = exploitability(problem, solution, AMPI(n=min(solution.settings["n"], 200_000))).total
+        lines["exploitability"] = f"{gap.sup:.3g} at most, {gap.mean:.3g} on average (estimated)"
     return lines
 
 
