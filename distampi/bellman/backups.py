@@ -17,6 +17,7 @@ from distampi.spaces import Array
 from distampi.spec import FROM_NUMPY, Function, Spec
 
 _NO_WEIGHTS = np.empty((0, 0))
+_Probabilities = Annotated[tuple[float, ...], Field(min_length=1)]
 
 
 @compiled(reads("f8", 2), writes("f8", 2), writes("f8", 1))
@@ -79,7 +80,7 @@ class Minimax(Spec):
     def __call__(self, q: Array, log_weights: Array | None = None) -> Decision:
         """Here `q` is (n, A, B). The probabilities are those of the A·B pairs."""
         rows, columns, value = solve_games(q)
-        pairs = np.einsum("na,nb->nab", rows, columns).reshape(len(q), -1)
+        pairs = np.einsum("na,nb->nab", rows, columns).reshape(len(q), math.prod(q.shape[1:]))
         return Decision(pairs, np.zeros(len(q)), value)
 
 
@@ -96,7 +97,20 @@ class Entropy(Spec):
         return _soften(q, log_weights, self.temperature)
 
 
-class KL(Spec):
+class _Relative(Spec):
+    """A soft backup against a policy ρ, which the caller supplies."""
+
+    temperature: PositiveFloat
+
+    def __call__(self, q: Array, log_weights: Array | None = None) -> Decision:
+        """`log_weights` includes log ρ. It is normalised here, over the allowed actions."""
+        if log_weights is None:
+            log_weights = np.zeros(q.shape)
+        total = _soften(np.zeros(q.shape), log_weights, 1.0).value
+        return _soften(q, log_weights - total[:, None], self.temperature)
+
+
+class KL(_Relative):
     """Stay near a reference policy ρ: the value is η·log Σ ρ·exp(Q/η). `temperature` is η.
 
     `reference(states)` returns (n, A) probabilities; a list of A probabilities serves all states.
@@ -105,24 +119,13 @@ class KL(Spec):
     """
 
     kind: Literal["kl"] = "kl"
-    temperature: PositiveFloat
-    reference: Annotated[tuple[float, ...] | Function | None, FROM_NUMPY] = None
-
-    def __call__(self, q: Array, log_weights: Array | None = None) -> Decision:
-        """`log_weights` includes log ρ. It is normalised here, over the actions that are allowed."""
-        if log_weights is None:
-            log_weights = np.zeros(q.shape)
-        total = _soften(np.zeros(q.shape), log_weights, 1.0).value
-        return _soften(q, log_weights - total[:, None], self.temperature)
+    reference: Annotated[_Probabilities | Function | None, FROM_NUMPY] = None
 
 
-class MirrorDescent(Spec):
+class MirrorDescent(_Relative):
     """KL against the previous policy, so π ∝ exp(Σₖ Qₖ/η). It tends to the unregularised Q*."""
 
     kind: Literal["mirror_descent"] = "mirror_descent"
-    temperature: PositiveFloat
-
-    __call__ = KL.__call__
 
 
 Backup = Annotated[Greedy | Minimax | Entropy | KL | MirrorDescent, Field(discriminator="kind")]

@@ -28,36 +28,36 @@ def _lobatto(count: int) -> tuple[Array, Array]:
 
 
 class Nodes(NamedTuple):
-    """A tensor rule with `count` nodes per axis on each state's window. The ends are (n, k)."""
+    """A tensor rule with `order` nodes per axis on each state's window. The ends are (n, k)."""
 
     box: Box
     low: Array
     width: Array
-    count: int
+    order: int
 
     def axes(self) -> list[Array]:
-        """Each axis's (n, count) nodes."""
-        unit = _lobatto(self.count)[0]
+        """Each axis's (n, order) nodes."""
+        unit = _lobatto(self.order)[0]
         return [self.low[:, [k]] + self.width[:, [k]] * unit for k in range(self.box.dim)]
 
     def _digits(self, index: Array) -> Array:
-        return np.stack(np.unravel_index(index, (self.count,) * self.box.dim), axis=-1)
+        return np.stack(np.unravel_index(index, (self.order,) * self.box.dim), axis=-1)
 
     def log_weights(self) -> Array:
-        """(n, countᵏ): the logarithms of the nodes' weights, in the actions' own units."""
-        digits = self._digits(np.arange(self.count**self.box.dim))
-        unit = np.log(_lobatto(self.count)[1])[digits].sum(axis=1)
+        """(n, orderᵏ): the logarithms of the nodes' weights, in the actions' own units."""
+        digits = self._digits(np.arange(self.order**self.box.dim))
+        unit = np.log(_lobatto(self.order)[1])[digits].sum(axis=1)
         return np.log(self.width).sum(axis=1, keepdims=True) + unit
 
     def points(self) -> Array:
-        """(n, countᵏ, k): every node."""
-        unit = _lobatto(self.count)[0][self._digits(np.arange(self.count**self.box.dim))]
+        """(n, orderᵏ, k): every node."""
+        unit = _lobatto(self.order)[0][self._digits(np.arange(self.order**self.box.dim))]
         return self._inside(self.low[:, None] + self.width[:, None] * unit)
 
     def pick(self, index: Array, rng: np.random.Generator | None = None) -> Array:
         """(n, k): one node per state or, with `rng`, a uniform point of the cell that it weighs."""
         digits = self._digits(index)
-        nodes, weights = _lobatto(self.count)
+        nodes, weights = _lobatto(self.order)
         unit = nodes[digits]
         if rng is not None:
             unit = np.cumsum(weights)[digits] - weights[digits] * rng.random(digits.shape)
@@ -74,7 +74,7 @@ class Nodes(NamedTuple):
 def focus(box: Box, score: Callable[[Nodes], Array], temperature: float, detail: int = 1) -> Nodes:
     """Nodes for each state that resolve exp(score/temperature), or at temperature 0 its maximum.
 
-    `score` gives the (n, countᵏ) values at nodes. `detail` multiplies the final number per axis.
+    `score` gives the (n, orderᵏ) values at nodes. `detail` multiplies the final number per axis.
     """
     count = (_SOFT if temperature else _HARD)[box.dim]
     nodes = Nodes(box, np.array([box.low]), box.width[None], count)
@@ -84,12 +84,12 @@ def focus(box: Box, score: Callable[[Nodes], Array], temperature: float, detail:
         nodes = closer
         if settled:
             break
-    return nodes._replace(count=count * detail if temperature else count)
+    return nodes._replace(order=count * detail if temperature else count)
 
 
 def _zoom(nodes: Nodes, scores: Array, temperature: float) -> Nodes:
     """The smallest windows that hold the nodes that matter, and one more on each side."""
-    n, box, count = len(scores), nodes.box, nodes.count
+    n, box, count = len(scores), nodes.box, nodes.order
     unit = _lobatto(count)[0]
     if temperature:
         matters = scores >= scores.max(axis=1, keepdims=True) - _DEPTH * temperature

@@ -38,7 +38,7 @@ def roll_out(
     steps: int,
     rng: np.random.Generator,
 ) -> tuple[Batch, Tally]:
-    """Take `actions`, then follow the policy, for `steps` steps in all or until the episode ends."""
+    """Take `actions`, then follow the policy, for `steps` steps in all or to the episode's end."""
     gamma = simulator.domain.gamma
     last, rewards, terminated, tally = simulator.step(states, actions, rng)
     discounts = gamma * ~terminated

@@ -93,7 +93,8 @@ class ActionKernel:
     def mix(self, actions: Array) -> Mix:
         product = np.ones((len(actions), 1))
         for axis, column in zip(self.axes, actions.T, strict=True):
-            product = (product[:, :, None] * axis(column)[:, None, :]).reshape(len(actions), -1)
+            size = product.shape[1] * len(axis.shares)
+            product = (product[:, :, None] * axis(column)[:, None, :]).reshape(len(actions), size)
         return Mix.dense(product)
 
     def at(self, rows: Array, actions: Array) -> Array:
@@ -107,8 +108,9 @@ class ActionKernel:
 def contract(rows: Array, matrices: list[Array]) -> Array:
     """Multiply each row by the Kronecker product of its matrices, which are (n or 1, out, in)."""
     for matrix in matrices:  # each turn uses up the first axis and appends a new last one
-        leading = rows.reshape(len(rows), matrix.shape[2], -1)
-        rows = (leading.swapaxes(1, 2) @ matrix.swapaxes(1, 2)).reshape(len(rows), -1)
+        (n, size), (_, new, old) = rows.shape, matrix.shape
+        leading = rows.reshape(n, old, size // old)
+        rows = (leading.swapaxes(1, 2) @ matrix.swapaxes(1, 2)).reshape(n, size // old * new)
     return rows
 
 

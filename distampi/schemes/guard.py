@@ -17,7 +17,7 @@ class Guard:
     penalty: int = 2
 
     def admits(self, size: float, noise: float, gamma: float, steps: float) -> bool:
-        """Judge a step of this sup norm, made with m = `steps`. `noise` is what sampling explains."""
+        """Judge a step of this sup norm, made with m = `steps`. Sampling explains `noise`."""
         if self.owed:
             self.owed -= 1
             return True
