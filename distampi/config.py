@@ -1,5 +1,6 @@
 """Config files: TOML whose tables are the API's own objects."""
 
+import inspect
 import sys
 import tomllib
 from pathlib import Path
@@ -27,6 +28,15 @@ class Imported(Spec):
     def build(self) -> Any:
         found = resolve(self.simulator)
         if isinstance(found, type) or (callable(found) and not hasattr(found, "step")):
+            try:
+                inspect.signature(found).bind(**self.arguments)
+            except TypeError as error:
+                raise SettingsError(
+                    f"problem.arguments do not fit {self.simulator}{inspect.signature(found)}: "
+                    f"{error}."
+                ) from None
+            except ValueError:  # compiled code may have no signature to check
+                pass
             return found(**self.arguments)
         if self.arguments:
             raise SettingsError(f"{self.simulator} is an object, so it takes no `arguments`.")
@@ -44,6 +54,13 @@ ProblemTable = Annotated[
 ]
 
 
+def read_tables(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise SettingsError(f"Cannot read {path} as TOML in UTF-8: {error}") from None
+
+
 class Config(Spec):
     """One run: the arguments of `solve`."""
 
@@ -56,10 +73,7 @@ class Config(Spec):
     @classmethod
     def read(cls, path: Path) -> Self:
         """Read a file. Modules that it names are looked for beside it, then in this folder."""
-        try:
-            tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        except (OSError, ValueError) as error:
-            raise SettingsError(f"Cannot read {path} as TOML in UTF-8: {error}") from None
+        tables = read_tables(path)
         sys.path[:0] = [str(path.resolve().parent), str(Path.cwd())]
         try:
             return cls(**tables)

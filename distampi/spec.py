@@ -2,9 +2,10 @@
 
 import difflib
 import pkgutil
+import re
 import reprlib
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, get_args
 
 from pydantic import (
     BaseModel,
@@ -16,13 +17,19 @@ from pydantic import (
 
 from distampi.errors import SettingsError
 
+_WRONG_KIND = ("union_tag_not_found", "union_tag_invalid", "model_attributes_type", "model_type")
+
 
 class Spec(BaseModel):
     """Frozen, validated settings that refuse unknown keys."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
-    def __init__(self, /, **settings: Any) -> None:
+    def __init__(self, /, *unnamed: Any, **settings: Any) -> None:
+        if unnamed:
+            name, first = type(self).__name__, "".join(_settings(type(self))[:1])
+            example = first and f"{first}={reprlib.repr(unnamed[0])}"
+            raise SettingsError(f"{name} takes keywords, as in {name}({example}).")
         try:
             super().__init__(**settings)
         except ValidationError as error:
@@ -40,24 +47,50 @@ class Spec(BaseModel):
         return repr(self)
 
 
+def _settings(spec: type[Spec]) -> list[str]:
+    return [field for field in spec.model_fields if field != "kind"]
+
+
+def _kinds(annotation: Any) -> dict[str, str]:
+    """The class name for each `kind` that a field takes."""
+    if isinstance(annotation, type) and issubclass(annotation, Spec):
+        tag = annotation.model_fields.get("kind")
+        return {tag.default: annotation.__name__} if tag else {}
+    return {kind: name for part in get_args(annotation) for kind, name in _kinds(part).items()}
+
+
+def _wrong_kind(kinds: dict[str, str], given: Any) -> str:
+    if isinstance(given, type):
+        return f"got the class {given.__name__}. Pass an instance: {given.__name__}(...)."
+    if isinstance(given, Mapping) and "kind" in given:
+        return f"has no kind {given['kind']!r}. {suggest(str(given['kind']).lower(), list(kinds))}"
+    if isinstance(given, Mapping):
+        return f"needs a 'kind' that says which one is meant: {', '.join(kinds)}."
+    example = given if isinstance(given, str) and given in kinds else next(iter(kinds))
+    return (
+        f"should be one of {', '.join(kinds.values())}, or in a config file a table such as "
+        f'{{ kind = "{example}" }}; got {reprlib.repr(given)}.'
+    )
+
+
 def _explain(spec: type[Spec], error: ValidationError) -> str:
     """One sentence on the first fault. A misspelt key comes first: it explains a missing one."""
     faults = error.errors(include_url=False)
-    fault = min(faults, key=lambda fault: fault["type"] != "extra_forbidden")
+    # Of a union's members, the one that took the value's type has the most to say.
+    fault = min(faults, key=lambda f: (f["type"] != "extra_forbidden", f["type"].endswith("_type")))
     name = str(fault["loc"][0]) if fault["loc"] else ""
     if fault["type"] == "extra_forbidden":
-        known = [field for field in spec.model_fields if field != "kind"]
-        return f"{spec.__name__} has no setting {name!r}. {suggest(name, known)}"
-    if fault["type"] == "missing":
+        return f"{spec.__name__} has no setting {name!r}. {suggest(name, _settings(spec))}"
+    if fault["type"] == "missing" or (name and fault["input"] is None):
         return f"{spec.__name__} needs the setting {name!r}."
-    if fault["type"] == "union_tag_not_found":
-        return f"{spec.__name__}.{name} needs a 'kind' that says which one is meant."
+    if fault["type"] in _WRONG_KIND and (kinds := _kinds(spec.model_fields[name].annotation)):
+        return f"{spec.__name__}.{name} {_wrong_kind(kinds, fault['input'])}"
     causes = [f["ctx"]["error"] for f in faults if f["type"] == "value_error"]
     if causes:
         if isinstance(causes[0], SettingsError) or not name:
             return str(causes[0])
         return f"{spec.__name__}.{name}: {causes[0]}"
-    wanted = fault["msg"].replace("Input should", "should").replace("Input tag", "has the kind")
+    wanted = re.sub(r"^\w+ (?=should)", "", fault["msg"])
     return f"{spec.__name__}.{name} {wanted}; got {reprlib.repr(fault['input'])}."
 
 

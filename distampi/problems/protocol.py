@@ -36,6 +36,8 @@ def checked(values: Any, shape: tuple[int, ...], who: str, what: str, states: An
     It is a copy because the function may reuse its buffer.
     """
     try:
+        if np.iscomplexobj(values):  # NumPy would only warn, and drop the imaginary part
+            raise TypeError("they are complex")
         array = np.array(values, dtype=np.float64, order="C")
     except (TypeError, ValueError) as error:
         raise ProblemError(f"{who} returned {what} that are not numbers: {error}") from None
