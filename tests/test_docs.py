@@ -1,0 +1,33 @@
+"""The manual's code runs, and its tables are complete."""
+
+import tomllib
+
+import pytest
+
+import distampi as da
+from distampi import history
+from distampi.config import Config
+from toys import ROOT, python_blocks
+
+REFERENCE = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
+
+
+def test_the_tutorial_runs_and_says_what_happens(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("distampi.runtime.pool.default_cluster", da.Local)
+    script = {"__name__": __name__}
+    exec("\n".join(python_blocks("tutorial.md")), script)
+    assert script["solution"].status == "converged"
+    assert script["loaded"].act(script["states"]).tolist() == [0, 0, 2]
+    assert script["returns"].mean() == pytest.approx(script["predicted"], rel=0.02)
+
+
+def test_the_tutorials_config_is_valid():
+    text = (ROOT / "docs" / "tutorial.md").read_text(encoding="utf-8")
+    config = Config(**tomllib.loads(text.split("```toml")[1].split("```")[0]))
+    assert config.method.evaluation == da.Rollout(steps=5)
+
+
+def test_the_reference_explains_every_column_and_setting():
+    names = [*history.SCHEMA.names, *da.AMPI.model_fields, *da.problems.__all__]
+    assert [name for name in names if f"`{name}`" not in REFERENCE] == []

@@ -1,0 +1,92 @@
+"""Tiny problems, and the settings that the tests of the mathematics solve them with."""
+
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+import distampi as da
+
+ROOT = Path(__file__).parent.parent
+UNIT = da.Box([0], [1])
+LINE = np.linspace(0, 1, 21)[:, None]
+KERNELS = [
+    da.Matern(nu=0.5, lengthscale=0.4),
+    da.Matern(nu=1.5, lengthscale=0.4),
+    da.Matern(nu=2.5, lengthscale=0.4),
+    da.Gaussian(lengthscale=0.15),
+]
+EVALUATIONS = [da.Rollout(steps=1), da.Rollout(steps=3), da.LSTD(), da.BRM()]
+
+
+def literal(centers=12, **settings):
+    """The algorithm as printed, on a Nyström basis."""
+    defaults = {
+        "n": 2000,
+        "iterations": 1,
+        "kernel": da.Matern(nu=2.5, lengthscale=0.8),
+        "basis": da.Nystrom(centers=centers),
+        "ridge": 1e-7,
+    }
+    return da.AMPI(**defaults | settings, literal=True)
+
+
+def solve(problem, method=None, *, cluster=None, **options):
+    """Always in this process, whatever cluster another test has joined."""
+    return da.solve(problem, method or literal(), cluster=cluster or da.Local(), **options)
+
+
+def iterates(problem, method, **options):
+    """The solution after each iteration."""
+    seen = []
+    solve(problem, method, callback=seen.append, **options)
+    return seen
+
+
+def kept(out, iteration=1):
+    """The columns of the rollouts that a run kept."""
+    files = sorted((out / "rollouts" / f"{iteration:06d}").iterdir())
+    table = pa.concat_tables(pa.ipc.open_file(file.read_bytes()).read_all() for file in files)
+    return {name: np.array(column) for name, column in table.to_pydict().items()}
+
+
+def python_blocks(page):
+    """The Python code on a page of the docs."""
+    parts = (ROOT / "docs" / page).read_text(encoding="utf-8").split("```python\n")
+    return [part.split("```")[0] for part in parts[1:]]
+
+
+class Drift:
+    """Noisy moves and rewards in a box that is not the unit square. Some episodes end."""
+
+    domain = da.Domain(states=da.Box([-2, 10], [2, 30]), actions=da.Discrete(3), gamma=0.8)
+
+    def step(self, states, actions, rng):
+        box = self.domain.states
+        moved = states + [0.5, 2] * (actions[:, None] - 1 + rng.standard_normal(states.shape))
+        rewards = np.sin(states[:, 0] + actions) + states[:, 1] / 20 + rng.normal(size=len(states))
+        return np.clip(moved, box.low, box.high), rewards, rng.random(len(states)) < 0.1
+
+
+class Bandit:
+    """The state never matters: each action pays its own reward, for ever or only once."""
+
+    def __init__(self, rewards, gamma=0.5, ends=False):
+        self.rewards, self.ends = np.array(rewards, dtype=float), ends
+        shape = self.rewards.shape
+        actions = da.Discrete(*shape) if len(shape) == 1 else da.Joint(*shape)
+        self.domain = da.Domain(states=UNIT, actions=actions, gamma=gamma)
+
+    def step(self, states, actions, rng):
+        rewards = self.rewards[tuple(actions.reshape(len(states), -1).T)]
+        return states, rewards, np.full(len(states), self.ends)
+
+
+def flat(**settings):
+    """For problems whose Q ignores the state: the basis is one constant function."""
+    constant = {"kernel": da.Gaussian(lengthscale=1e6), "ridge": 1e-12, "n": 400}
+    return literal(centers=[[0.5]], **constant | settings)
+
+
+def probes(problem, n=50):
+    return problem.domain.states.sample(n, np.random.default_rng(99))
