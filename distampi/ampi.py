@@ -17,6 +17,7 @@ from distampi.method import AMPI
 from distampi.runtime.clusters import Local, Ray
 from distampi.runtime.pool import Pooled, open_pool
 from distampi.schemes.base import Context, Scheme
+from distampi.schemes.frugal import Frugal
 from distampi.schemes.literal import Literal
 from distampi.solution import Solution, assemble, restore
 from distampi.storage import checkpoints
@@ -69,7 +70,7 @@ def solve(
                 state = stored["state"]
         pool = exits.enter_context(open_pool(cluster, data, [source, *method.functions()]))
         clock = _Clock()
-        scheme = Literal(Context(method, data, pool, seed), state)
+        scheme = (Literal if method.literal else Frugal)(Context(method, data, pool, seed), state)
         while True:
             row = _iterate(scheme, folder if keep_rollouts else None, clock)
             rows = history.extended(rows, row)
@@ -88,6 +89,7 @@ def solve(
 def _iterate(scheme: Scheme, archive: Folder | None, clock: "_Clock") -> dict[str, Any]:
     """One turn of Algorithm 1 or 2. Return its row of the history."""
     _, source, pool, seed = scheme.context
+    scheme.prepare()
     basis, evaluation, k = scheme.basis, scheme.evaluation, scheme.state.iteration
     setup = clock.lap()
 
@@ -108,7 +110,7 @@ def _iterate(scheme: Scheme, archive: Folder | None, clock: "_Clock") -> dict[st
         "iteration": k + 1,
         "samples": tally.samples,
         "steps": evaluation.horizon,
-        "simulator_steps": tally.steps,
+        "simulator_steps": tally.steps + (0 if k else scheme.extra_steps),
         "basis": basis.kind,
         "basis_size": basis.features.size,
         "precision": basis.features.precision,

@@ -40,6 +40,9 @@ class Simulated:
         states = box.spread(n, rng) if self.uniform else simulator.states(n, rng)
         return Batch(states, simulator.actions(states, rng))
 
+    def step(self, states: Array, actions: Array, rng: np.random.Generator) -> tuple[Batch, Tally]:
+        return roll_out(self.simulator, None, states, actions, 1, rng)
+
     def draw(self, seed: int, iteration: int, n: int, labelling: Labelling) -> Draw:
         return _Rollouts(seed, iteration, n, block_size(n), labelling)
 

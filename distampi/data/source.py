@@ -110,6 +110,9 @@ class Source(Protocol):
     def pilot(self, n: int, rng: np.random.Generator) -> Batch:
         """About n states and actions from τ, for the coordinator's own use."""
 
+    def step(self, states: Array, actions: Array, rng: np.random.Generator) -> tuple[Batch, Tally]:
+        """One transition from each of these pairs, for the coordinator's own use."""
+
     def draw(self, seed: int, iteration: int, n: int, labelling: Labelling) -> Draw:
         """An iteration's samples."""
 
@@ -127,7 +130,7 @@ class Fixed(EvenBlocks):
 
     def load(self, source: Any, block: int) -> tuple[Batch, Tally]:
         span = self.span(block)
-        return Batch(*(c if not len(c) else c[span] for c in self.batch)), Tally()
+        return Batch(*(c[span] if len(c) else ABSENT for c in self.batch)), Tally()
 
     def describe(self, block: int) -> str:
         return f"block {block} of the preconditioner's sample"

@@ -27,7 +27,7 @@ from distampi.spec import FROM_NUMPY, Spec
 
 MOST_AXES = 3
 #: What the grid may add to a fit, as a share of its statistical error.
-_GRID_ERROR = 0.008
+_GRID_ERROR = 0.014
 #: The numbers that GMRES may keep, and how often it starts again.
 _KRYLOV_NUMBERS, _RESTARTS = 2**24, 20
 

@@ -52,7 +52,7 @@ class Lanes:
         return Lanes(self.builder, self.builder.fneg(self.value, flags=_FLAGS))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any) -> "Lanes":
-        return getattr(self, ufunc.__name__)()  # type: ignore[no-any-return]
+        return getattr(self, ufunc.__name__)()
 
     @property
     def bits(self) -> int:
@@ -155,6 +155,13 @@ class Memory:
     def broadcast(self, *index: Any) -> Lanes:
         """One element in every lane."""
         return splat(self._builder, self._builder.load(self._address(index)), self.vector)
+
+    def prefetch(self, *index: Any) -> None:
+        """Ask for an element's cache line, to be written soon."""
+        pointer = self._builder.bitcast(self._address(index), cgutils.voidptr_t)
+        signature = ir.FunctionType(ir.VoidType(), [pointer.type, _INDEX, _INDEX, _INDEX])
+        call = cgutils.get_or_insert_function(self._builder.module, signature, "llvm.prefetch.p0")
+        self._builder.call(call, [pointer, _INDEX(1), _INDEX(3), _INDEX(1)])
 
     def put(self, index: Any, scalar: ir.Value) -> None:
         """Write one element."""

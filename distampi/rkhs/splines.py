@@ -35,7 +35,12 @@ def bsplines(t: Any) -> list[Any]:
     return [vv * v / 6, 2 / 3 - uu * (1 - 0.5 * u), 2 / 3 - vv * (1 - 0.5 * v), uu * u / 6]
 
 
-@register_jitable(inline="always")
+def _width(dim: int, powers: int) -> int:
+    """The numbers in one cell's moments."""
+    return powers ** (dim - 1) * (4 if powers <= 4 else 8)
+
+
+@register_jitable(forceinline=True, _nrt=False)
 def _locate(states: Array, i: int, axes: Array, dim: int, local: Array, extra: int) -> int:
     """Fill in a state's local coordinates. Return its cell's index, with `extra` more per axis."""
     index = 0
@@ -101,6 +106,19 @@ def _deposit(_: Any, sums: Any, local: Any, cell: Any, weight: Any, dim: Any, co
     return types.void(sums, local, cell, types.float64, dim, count), generate
 
 
+@intrinsic(prefer_literal=True)
+def _prefetch(_: Any, sums: Any, cell: Any, numbers: Any) -> Any:
+    """Start to fetch the cache lines of sums[cell], which holds so many numbers."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        sums = Memory(context, builder, signature.args[0], values[0], 8)
+        for start in range(0, numbers.literal_value, 8):
+            sums.prefetch(values[1], start)
+        return context.get_dummy_value()
+
+    return types.void(sums, cell, numbers), generate
+
+
 @cache
 def _values_loop(dim: int) -> Compiled:
     @compiled(*[reads("f8", 2)] * 3, writes("f8", 2), variant=dim, uses=(lanes,))
@@ -119,6 +137,7 @@ def _values_loop(dim: int) -> Compiled:
 @cache
 def _moments_loop(dim: int) -> Compiled:
     inputs = reads("f8", 2), reads("f8", 2), reads("i8", 1), reads("f8", 1)
+    first_size, second_size, ahead = _width(dim, FIRST), _width(dim, SECOND), 8 if dim < 3 else 2
 
     @compiled(*inputs, types.float64, *[writes("f8", 2)] * 2, variant=dim, uses=(lanes,))
     def spline_moments(
@@ -133,6 +152,12 @@ def _moments_loop(dim: int) -> Compiled:
         """Add to the moments of each sample's cell, in its block. Return Σ(y − shift)²."""
         local, cells, squares = np.empty(dim), int(np.prod(axes[:, 2])), 0.0
         for i in range(len(states)):
+            if dim > 1:  # samples fall at random, into sums that outgrow the cache
+                k = min(i + ahead, len(states) - 1)
+                cell = blocks[k] * cells + _locate(states, k, axes, dim, local, 0)
+                _prefetch(first, cell, first_size)
+                if len(second):
+                    _prefetch(second, cell, second_size)
             cell = blocks[i] * cells + _locate(states, i, axes, dim, local, 0)
             value = y[i] - shift
             squares += value * value
@@ -209,13 +234,9 @@ class SplineFeatures:
 
     def moments(self, blocks: int, powers: int) -> Array:
         """Zeroed sums for `blocks` copies of the grid."""
-        shape = (
-            blocks * math.prod(self.cells),
-            powers ** (self.box.dim - 1) * (4 if powers <= 4 else 8),
-        )
-        return padded(np.broadcast_to(0.0, math.prod(shape)), "f8")[: math.prod(shape)].reshape(
-            shape
-        )
+        shape = blocks * math.prod(self.cells), _width(self.box.dim, powers)
+        count = math.prod(shape)
+        return padded(np.broadcast_to(0.0, count), "f8")[:count].reshape(shape)
 
     def deposit(
         self, states: Array, blocks: Array, y: Array, shift: float, first: Array, second: Array

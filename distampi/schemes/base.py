@@ -14,21 +14,19 @@ from distampi.data.source import Source, generator
 from distampi.errors import DivergenceError
 from distampi.evaluation import Evaluation, Rollout
 from distampi.method import AMPI
+from distampi.rkhs.actions import OneHot
 from distampi.rkhs.basis import Basis, Fit, Precision
 from distampi.rkhs.function import GivenQ, QFunction
 from distampi.runtime.pool import Pool
 from distampi.schemes.guard import Guard
+from distampi.schemes.settling import Settling
 from distampi.solution import Solution, Status
 from distampi.spaces import Array
-from distampi.tuning.building import build, check_capacity
+from distampi.tuning.building import build, check_capacity, check_memory
 
 PROBES = 2048
 #: A sup norm of noise is about this many times its root mean square, at most.
 PEAK = 8.0
-
-
-def rms(values: Array) -> float:
-    return math.sqrt(float(np.mean(np.square(values))))
 
 
 class Context(NamedTuple):
@@ -55,6 +53,7 @@ class State:
     start: float = 0.0
     converged: bool = False
     guard: dict[str, Any] = field(default_factory=dict)
+    settling: dict[str, Any] = field(default_factory=dict)
 
 
 class Scheme(ABC):
@@ -70,9 +69,16 @@ class Scheme(ABC):
         self.backup = context.method.backup_for(self.domain)
         self.probes = context.source.pilot(PROBES, generator(context.seed, "probes"))
         self.guard = Guard(**state.guard)
+        self._settling = Settling(**state.settling)
+        #: Simulator steps besides the iterations' own, which the history has yet to count.
+        self.extra_steps = 0
+
+    def prepare(self) -> None:  # noqa: B027
+        """Get ready for the next iteration."""
 
     def adopt(self, used: AMPI) -> None:
         _, source, pool, seed = self.context
+        check_memory(used, source)
         self.used, self.basis = used, build(used, source, pool, seed, self.state.precision)
         check_capacity(used, self.basis, self.domain, pool)
 
@@ -91,7 +97,7 @@ class Scheme(ABC):
 
     @property
     def limit(self) -> int:
-        """K. Left out, it is enough for γᴷ to pass 10⁻⁸, and for the default's averaging."""
+        """K. Left out, it is enough for γᴷ to pass 10⁻⁸."""
         return self.context.method.iterations or 200 + math.ceil(20 / (1 - self.domain.gamma))
 
     @property
@@ -112,19 +118,13 @@ class Scheme(ABC):
     def policy(self) -> Policy:
         """The policy that the next iteration evaluates."""
         given = self.context.method.initial_q
-        q = (
-            GivenQ(given, self.basis.actions)
-            if callable(given) and not self.state.q
-            else self.start
-        )
+        if self.state.q or not callable(given):
+            return Policy(self.start, self.backup, self.state.earlier)
         owner = getattr(given, "__self__", None)
-        if isinstance(q, GivenQ) and isinstance(owner, Solution) and given == owner.q:
-            if (
-                owner.policy.q.actions == q.actions
-                and owner.domain.states.dim == self.domain.states.dim
-            ):
-                q = owner.policy.q  # no need to check it, or to let it start threads of its own
-        return Policy(q, self.backup, self.state.earlier)
+        finite = isinstance(self.basis.actions, OneHot)
+        if finite and isinstance(owner, Solution) and owner.domain == self.domain:
+            return Policy(owner.policy.q, self.backup)  # it needs no checks, and no threads
+        return Policy(GivenQ(given, self.basis.actions), self.backup)
 
     @property
     def answer(self) -> Policy:
@@ -141,14 +141,18 @@ class Scheme(ABC):
         lengths = (1.0, horizon) if self.state.ends else (horizon,)
         return min((low + down) * h for h in lengths), max((high + up) * h for h in lengths)
 
+    def observe(self, tally: Tally) -> None:
+        state = self.state
+        seen = [*state.rewards, tally.lowest_reward, tally.highest_reward]
+        state.rewards, state.ends = [min(seen), max(seen)], state.ends or tally.terminated > 0
+
     def absorb(self, fit: Fit, tally: Tally) -> dict[str, Any]:
         """Finish an iteration. Return its figures for the history."""
         state, steps = self.state, self.evaluation.horizon
         before, after = self.at_probes(self.policy.q), self.at_probes(fit.q)
         if not state.iteration:
             state.start = float(np.abs(before).max())
-        seen = [*state.rewards, tally.lowest_reward, tally.highest_reward]
-        state.rewards, state.ends = [min(seen), max(seen)], state.ends or tally.terminated > 0
+        self.observe(tally)
         state.iteration += 1
         state.precision = "float64" if self.basis.features.precision == "float64" else "float32"
         size = float(np.abs(after - before).max())

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from distampi import machine
+from distampi.compiling import INT, compiled, reads
 from distampi.data.source import Fixed, Source, generator
 from distampi.errors import SettingsError, TooLargeError
 from distampi.evaluation import Falkon
@@ -99,9 +100,31 @@ def check_capacity(method: AMPI, basis: Basis, domain: Domain, pool: Pool) -> No
         )
 
 
-def _centers(spec: Nystrom, source: Source, seed: int) -> Array:
+@compiled(reads("f8", 2), INT)
+def farthest_first(axes: Array, count: int) -> Array:
+    """Of the points in the columns of `axes`, pick in turn the one farthest from those picked."""
+    picked, nearest = np.zeros(count, np.int64), np.full(axes.shape[1], np.inf)
+    squares = np.empty(axes.shape[1])
+    for turn in range(1, count):
+        squares[:] = 0
+        for axis in axes:
+            last = axis[picked[turn - 1]]
+            for i in range(len(axis)):
+                squares[i] += (axis[i] - last) ** 2
+        for i in range(len(squares)):
+            nearest[i] = min(nearest[i], squares[i])
+        picked[turn] = nearest.argmax()
+    return picked
+
+
+def _centers(spec: Nystrom, kernel: Kernel, source: Source, seed: int) -> Array:
     if isinstance(spec.centers, int):
-        return source.pilot(spec.centers, generator(seed, "centers")).states
+        if source.uniform:
+            return source.pilot(spec.centers, generator(seed, "centers")).states
+        # Random states clump. Thinning them out also covers the rare ones, as a sup norm needs.
+        states = source.pilot(8 * spec.centers, generator(seed, "centers")).states
+        points = KernelFeatures(source.domain.states, kernel, states).embed(states)
+        return states[farthest_first(np.ascontiguousarray(points.T), spec.centers)]
     centers = np.array(spec.centers)
     if centers.shape[1] != source.domain.states.dim:
         raise SettingsError(
@@ -129,7 +152,7 @@ def build(method: AMPI, source: Source, pool: Pool, seed: int, precision: Precis
             features, OneHot(domain.actions), method.kernel, method.ridge, sample, spec.tolerance
         )
     kernel, actions = split_kernel(method.kernel, domain, spec.action_centers or 0)
-    centers = _centers(spec, source, seed)
+    centers = _centers(spec, kernel, source, seed)
     count = max(_PILOT * len(centers), 2048) * (1 if source.shared else actions.size)
     pilot = Fixed(source.pilot(count, generator(seed, "pilot")), _PILOT_BLOCKS)
     return NystromBasis(

@@ -1,13 +1,14 @@
-"""Rules of thumb for the settings that were left out. They look at sizes, never at samples."""
+"""Rules of thumb for the settings that were left out. They never look at rewards."""
 
 import math
 
 import numpy as np
 
+from distampi.data.source import Source, generator
 from distampi.errors import SettingsError
 from distampi.evaluation import Evaluation, Rollout
 from distampi.method import AMPI, PaperRidge, grid_obstacle, needs_grid
-from distampi.rkhs.grid import Grid, resolution
+from distampi.rkhs.grid import MOST_AXES, Grid, resolution
 from distampi.rkhs.kernels import Kernel, Matern
 from distampi.rkhs.nystrom import Nystrom
 from distampi.spaces import Box, Domain
@@ -16,6 +17,8 @@ from distampi.tuning.costs import action_count
 
 #: Up to so many kernel values in a pass, the literal algorithm solves to rounding error.
 _SMALL_PASS = 4_000_000
+#: More centres than this are used only when they are asked for.
+MOST_CENTERS = 4000
 _TOLERANCE, _GRID_TOLERANCE, _EXACT = 0.1, 0.005, 1e-7
 
 
@@ -58,7 +61,7 @@ def centers(domain: Domain, n: int) -> int:
     """As many as n can support: the effective dimension grows like n^(d/(2α + d))."""
     dim = domain.states.dim
     wanted = 24 * dim * n ** (dim / (2 * dim + 5))
-    return int(max(2, min(wanted, n / 2, 4000)))
+    return int(max(2, min(wanted, n / 2, MOST_CENTERS)))
 
 
 def nystrom(given: Nystrom, domain: Domain, n: int, size: int, *, literal: bool) -> Nystrom:
@@ -74,9 +77,21 @@ def nystrom(given: Nystrom, domain: Domain, n: int, size: int, *, literal: bool)
     return chosen
 
 
-def grid(given: Grid, domain: Domain, kernel: Kernel, ridge: float, n: int) -> Grid:
-    dim, count = domain.states.dim, action_count(domain)
-    cells = np.atleast_1d(given.cells or resolution(kernel, dim, ridge * count, n / count))
+def peak_density(source: Source) -> float:
+    """The highest density of τ, relative to uniform pairs. A fit is that much sharper there."""
+    domain = source.domain
+    if (source.uniform and source.shared) or domain.states.dim > MOST_AXES:
+        return 1.0
+    box, states = domain.states, source.pilot(16384, generator(0, "density")).states
+    unit = (states - box.low) / box.width
+    unit = np.where(box.wraps, unit % 1, np.clip(unit, 0, 1))
+    counts = np.histogramdd(unit, (128, 24, 10)[box.dim - 1], [(0, 1)] * box.dim)[0]
+    return float(counts.max() / counts.mean()) * (1 if source.shared else action_count(domain))
+
+
+def grid(given: Grid, domain: Domain, kernel: Kernel, ridge: float, n: int, density: float) -> Grid:
+    dim, share = domain.states.dim, density / action_count(domain)
+    cells = np.atleast_1d(given.cells or resolution(kernel, dim, ridge / share, n * share))
     if len(cells) not in (1, dim):
         raise SettingsError(
             f"Grid.cells has {len(cells)} entries; give one, or one per axis ({dim})."
@@ -84,32 +99,33 @@ def grid(given: Grid, domain: Domain, kernel: Kernel, ridge: float, n: int) -> G
     return Grid(cells=np.broadcast_to(cells, dim), tolerance=given.tolerance or _GRID_TOLERANCE)
 
 
-def basis(
-    method: AMPI, domain: Domain, kernel: Kernel, ridge: float, n: int, size: int
-) -> Nystrom | Grid:
-    """The basis that was asked for, or else the faster. `size` is the centres that would do."""
-    given = method.basis
-    scattered = nystrom(
-        given if isinstance(given, Nystrom) else Nystrom(), domain, n, size, literal=method.literal
+def completed(
+    method: AMPI, domain: Domain, n: int | None = None, size: int | None = None, density: float = 1
+) -> AMPI:
+    """The method with every setting of the regression filled in. The faster basis is chosen.
+
+    It is for fits to `n` samples, for which `size` centres would do, from a τ of this peak density.
+    """
+    n, given, chosen = n or method.n, method.basis, kernel(method.kernel, domain)
+    penalty = ridge(method, domain, chosen.smoothness, n)
+    basis: Nystrom | Grid = nystrom(
+        given if isinstance(given, Nystrom) else Nystrom(),
+        domain,
+        n,
+        size or centers(domain, n),
+        literal=method.literal,
     )
-    if isinstance(given, Nystrom) or grid_obstacle(method, domain):
-        return scattered
-    regular = grid(given or Grid(), domain, kernel, ridge, n)
-    if given or needs_grid(method):
-        return regular
-    fits = costs.grid_bytes(regular, domain) < costs.AUTOMATIC_GRID_BYTES
-    faster = costs.grid_seconds(regular, domain, n) < costs.nystrom_seconds(scattered, domain, n)
-    return regular if fits and faster else scattered
-
-
-def completed(method: AMPI, domain: Domain) -> AMPI:
-    """The method with every setting of the regression filled in."""
-    chosen = kernel(method.kernel, domain)
-    penalty = ridge(method, domain, chosen.smoothness, method.n)
+    if not (isinstance(given, Nystrom) or grid_obstacle(method, domain)):
+        assert isinstance(basis, Nystrom)
+        regular = grid(given or Grid(), domain, chosen, penalty, n, density)
+        fits = costs.grid_bytes(regular, domain) < costs.AUTOMATIC_GRID_BYTES
+        faster = costs.grid_seconds(regular, domain, n) < costs.nystrom_seconds(basis, domain, n)
+        if given or needs_grid(method) or (fits and faster):
+            basis = regular
     return method.replace(
         evaluation=evaluation(method.evaluation),
         backup=method.backup_for(domain),
         kernel=chosen,
         ridge=penalty,
-        basis=basis(method, domain, chosen, penalty, method.n, centers(domain, method.n)),
+        basis=basis,
     )

@@ -1,0 +1,93 @@
+"""The default against the literal algorithm with the best of a grid of length scales and ridges.
+
+python benchmarks/defaults.py [development] [held-out]
+"""
+
+import itertools
+import math
+import sys
+
+import numpy as np
+from harness import table
+from suite import DEVELOPMENT, HELD_OUT
+
+import distampi as da
+from distampi import truth
+
+N, SEEDS = 30_000, 3
+SCALES, RIDGES = (0.15, 0.4, 1.0), (1e-8, 1e-7, 1e-6, 1e-5, 1e-4)
+
+
+def sup_error(problem, solution):
+    return truth.error(problem, solution, n=2000).sup
+
+
+def errors(problem, method, every):
+    """The sup error after every so many iterations."""
+    seen = []
+
+    def watch(solution):
+        if solution.history.num_rows % every == 0:
+            seen.append(sup_error(problem, solution))
+
+    try:
+        da.solve(problem, method, callback=watch)
+    except da.DivergenceError:
+        return np.full(2, np.inf)
+    return np.array(seen)
+
+
+def best_literal(problem):
+    """The best setting, and its mean error once it has converged.
+
+    To spare the long way there, each run starts at Q* itself, which can only flatter it. Every
+    setting gets a short run, and the best two a long one.
+    """
+    horizon, root = 1 / (1 - problem.domain.gamma), math.sqrt(problem.domain.states.dim)
+    base = da.AMPI(n=N, literal=True, initial_q=problem.optimal_q)
+
+    def settled(method, iterations):
+        seen = errors(problem, method.replace(iterations=iterations), max(1, iterations // 12))
+        return seen[len(seen) // 2 :].mean()
+
+    grid = [
+        base.replace(kernel=da.Matern(nu=2.5, lengthscale=scale * root), ridge=ridge)
+        for scale, ridge in itertools.product(SCALES, RIDGES)
+    ]
+    grid.sort(key=lambda method: settled(method, min(round(horizon) + 2, 30)))
+    return min(((settled(m, round(3 * horizon) + 8), m) for m in grid[:2]), key=lambda p: p[0])
+
+
+def steps_to_converge(problem, method, error):
+    """From Q₀ = 0, the iterations until the error is first within a quarter of its final size."""
+
+    class Reached(Exception):
+        pass
+
+    def watch(solution):
+        if solution.history.num_rows % 4 == 0 and sup_error(problem, solution) < 1.25 * error:
+            raise Reached(solution.history.num_rows)
+
+    try:
+        da.solve(problem, method.replace(initial_q=None, iterations=5000), callback=watch)
+    except Reached as reached:
+        return reached.args[0] * N
+    return math.nan
+
+
+def main(problems):
+    row = table("problem", "literal's error", "default's", "ratio", "its steps / n", "times fewer")
+    for name, problem in problems.items():
+        runs = [da.solve(problem, da.AMPI(n=N), seed=seed) for seed in range(SEEDS)]
+        ours = np.mean([sup_error(problem, run) for run in runs])
+        steps = np.mean([run.simulator_steps for run in runs])
+        theirs, method = best_literal(problem)
+        fewer = ""
+        if problem.domain.gamma in (0.95, 0.99):
+            fewer = steps_to_converge(problem, method, theirs) / steps
+        row(name, theirs, ours, ours / theirs, steps / N, fewer)
+
+
+if __name__ == "__main__":
+    halves = {"development": DEVELOPMENT, "held-out": HELD_OUT}
+    main({k: v for half in sys.argv[1:] or halves for k, v in halves[half].items()})

@@ -1,0 +1,266 @@
+"""The default iteration: few samples while Q is far off, a shortcut through γᵏ, then averaging.
+
+It climbs a ladder of sample sizes, eight times larger each, and leaves a rung when noise is all
+that still moves Q. On the top rung it averages the iterates until their mean is clearly better
+than any single one.
+"""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from distampi.batch import Tally
+from distampi.bellman.backups import MirrorDescent
+from distampi.bellman.policy import Policy
+from distampi.data.source import Fixed, generator
+from distampi.rkhs.actions import OneHot
+from distampi.rkhs.basis import Fit
+from distampi.rkhs.function import GivenQ, QFunction
+from distampi.runtime.pool import Pooled
+from distampi.schemes.averaging import Average, blend
+from distampi.schemes.base import Context, Scheme, State
+from distampi.schemes.extrapolation import Extrapolation
+from distampi.schemes.settling import Settling, half_life, rms
+from distampi.solution import Status
+from distampi.spaces import Array, Box
+from distampi.tuning import rules
+from distampi.tuning.building import split_kernel
+from distampi.tuning.tuner import Tuner
+
+_RUNG = 8
+#: The fits that λ is chosen to suit together, on the top rung.
+_POOLED = 4
+#: Iterations without progress, after which the extrapolation's horizon is cut.
+_PATIENCE = 3
+
+
+@dataclass
+class FrugalState(State):
+    #: The rungs below the top: there are n / 8^rung samples. It is −1 before the first is chosen.
+    rung: int = -1
+    #: Whether it has yet to leave its first rung, on which the kernel is chosen.
+    learning: bool = True
+    #: Whether the settings must be revised before the next iteration.
+    stale: bool = True
+    choices: dict[str, Any] = field(default_factory=dict)
+    average: dict[str, Any] = field(default_factory=dict)
+    #: The share of the coarse correction that is used, and the record that it is held to.
+    damping: float = 1.0
+    least_change: float | None = None
+    stalls: int = 0
+    #: The iterations on the top rung, and a running mean of how far their fits moved Q.
+    averaged: int = 0
+    typical_change: float = 0.0
+    #: The standard error, in sup norm, that was last estimated for the mean.
+    error: float | None = None
+
+
+class Frugal(Scheme):
+    centred = True
+    state: FrugalState
+
+    def __init__(self, context: Context, stored: dict[str, Any]) -> None:
+        super().__init__(context, FrugalState(**stored))
+        state, method = self.state, context.method
+        self._tuner = Tuner(method, context.source, context.seed, state.choices)
+        self._average = Average(**state.average)
+        self._extrapolation: Extrapolation | None = None
+        self._built = False
+        if not state.iteration:
+            state.rung = int(math.log(method.n / self._tuner.sketch.n + 1e-9, _RUNG) + 0.25)
+            self.observe(self._tuner.tally)
+            self.extra_steps = self._tuner.tally.steps
+
+    @property
+    def n(self) -> int:
+        return math.ceil(self.context.method.n / _RUNG**self.state.rung)
+
+    @property
+    def limit(self) -> int:
+        return self.context.method.iterations or 100 + math.ceil(8 / (1 - self.domain.gamma))
+
+    @property
+    def status(self) -> Status:
+        if self.state.converged:
+            return "converged"
+        hopeless = self.state.averaged > 60 + 8 * half_life(self.domain.gamma, self._steps)
+        spent = self.state.iteration >= self.limit
+        return (
+            "iteration_limit"
+            if spent or (hopeless and not self.context.method.iterations)
+            else "unfinished"
+        )
+
+    @property
+    def _steps(self) -> float:
+        assert self.used.evaluation is not None
+        return self.used.evaluation.horizon
+
+    @property
+    def _limits(self) -> tuple[float, float]:
+        """The values that the rewards allow. Rewards beyond those seen may exist, though.
+
+        So each end moves out, unless the sketch met it many times: then it is a reward's level.
+        """
+        if self.domain.reward_range:
+            return self.value_range(*self.domain.reward_range)
+        (low, high), rewards = self.state.rewards, self._tuner.sketch.rewards
+        slack = [(high - low) / 2 * (np.sum(rewards == end) < 4) for end in (low, high)]
+        return self.value_range(float(low - slack[0]), float(high + slack[1]))
+
+    @property
+    def policy(self) -> Policy:
+        """Q₀ is left as it is: it may lie outside the limits, and a constant does no harm."""
+        return replace(super().policy, limits=self._limits if self.state.q else None)
+
+    @property
+    def answer(self) -> Policy:
+        return replace(self.policy, q=self._average.mean or self.start)
+
+    def prepare(self) -> None:
+        """Revise the settings if they are stale, and build their basis if it is not there."""
+        state, tuner = self.state, self._tuner
+        left = self.limit - state.iteration
+        if left <= max(self.limit // 3, min(self.limit, 2)) and (state.learning or state.rung):
+            state.stale |= state.learning  # a short run must still end on the top rung
+            self._climb(0)
+        if state.stale:
+            tuner.study(self.policy if state.q else self._first_policy())
+            state.stale, state.choices = False, vars(tuner.choices)
+            self._built = False
+        if self._built:
+            return
+        used = tuner.settings(self.n, 1 if state.learning or state.rung else _POOLED)
+        if used != getattr(self, "used", None):
+            self.adopt(used)
+            self._extrapolation = None
+            self._carry_over()
+        self._built = True
+
+    def _first_policy(self) -> Policy:
+        """Q₀'s policy, which the tuner needs before there is a basis."""
+        method, space = self.context.method, self.domain.actions
+        start = rules.completed(method, self.domain)
+        assert start.kernel is not None
+        count = getattr(start.basis, "action_centers", 0)
+        actions = split_kernel(start.kernel, self.domain, count)[1]
+        shape = () if isinstance(space, Box) else space.shape
+        given = method.initial_q
+        function = given if callable(given) else lambda states, *_: np.zeros((len(states), *shape))
+        return Policy(GivenQ(function, actions), self.backup)
+
+    def _carry_over(self) -> None:
+        """Fit the iterates in a new basis, where they will be mixed with functions of it."""
+        state, basis, (_, source, pool, seed) = self.state, self.basis, self.context
+        mixes = isinstance(self.backup, MirrorDescent) or (
+            self._steps == math.inf and not isinstance(basis.actions, OneHot)
+        )
+        if not (state.q and mixes) or basis.features.spans(state.q.features):
+            return
+        sample = source.pilot(int(40 * basis.freedom) + 4096, generator(seed, "carry"))
+
+        def refit(q: QFunction) -> QFunction:
+            batch = sample._replace(targets=q(sample.states, sample.actions))
+            return basis.regress(Pooled(pool, Fixed(batch)), q, centred=True).q
+
+        state.q, state.earlier = refit(state.q), state.earlier and refit(state.earlier)
+
+    def advance(self, fit: Fit, change: Array, tally: Tally) -> None:
+        state, before = self.state, self.policy
+        self._mind_progress(rms(change - change.mean()), fit)
+        proposal = self._extrapolated(before, fit, change)
+        if state.learning or state.rung:
+            state.q = proposal
+            self._mind_rung(fit)
+        else:  # half a step keeps the policy's noise down, and breaks cycles of length two
+            state.q = blend(state.q if state.averaged else None, proposal, 0.5)
+            self._mind_average(proposal, fit, change)
+        state.settling, state.average = vars(self._settling), vars(self._average)
+
+    @property
+    def _extrapolates(self) -> bool:
+        return (
+            self.evaluation.horizon == 1 and self.state.damping > 0 and self._tuner.sketch.n > 500
+        )
+
+    @property
+    def _window(self) -> float:
+        """The iterations in which the optimisation error halves."""
+        gamma, damping = self.domain.gamma, self.state.damping
+        if self._extrapolates:
+            return half_life(gamma, 1 / (1 - gamma * damping))
+        return half_life(gamma, self._steps)
+
+    def _extrapolated(self, before: Policy, fit: Fit, change: Array) -> QFunction:
+        if self._extrapolates:
+            feasible = self.context.source.feasible
+            self._extrapolation = self._extrapolation or Extrapolation(
+                self.basis, self._tuner.sketch, feasible
+            )
+            after = Policy(fit.q, self.backup, self.state.earlier)
+            return self._extrapolation(before, after, self.state.damping)
+        if self.state.ends:
+            return fit.q
+        leak = self.domain.gamma**self.evaluation.horizon  # a constant decays exactly like this
+        return replace(fit.q, offset=fit.q.offset + leak / (1 - leak) * float(change.mean()))
+
+    def _mind_progress(self, change: float, fit: Fit) -> None:
+        """Like policy iteration, the extrapolation can cycle. Then shorten its horizon."""
+        state = self.state
+        if state.least_change is None or change < max(
+            0.9 * state.least_change, 4 * fit.statistical_error
+        ):
+            state.least_change, state.stalls = change, 0
+            return
+        state.stalls += 1
+        if state.stalls >= _PATIENCE and self._extrapolates:
+            lost = 1 - self.domain.gamma * state.damping
+            state.damping = max(0.0, (1 - 4 * lost) / self.domain.gamma) * (lost < 0.15)
+            state.least_change, state.stalls = None, 0
+
+    def _mind_rung(self, fit: Fit) -> None:
+        state, now = self.state, self.at_probes(self.start)
+        noise = 2 * fit.statistical_error + self._floor(fit, now)
+        if self._settling.settled(now - now.mean() * (not state.ends), noise, self._window):
+            if not state.learning:
+                self._tuner.learn(self.basis, fit)
+            state.stale, state.choices = state.learning, vars(self._tuner.choices)
+            self._climb(max(state.rung - 1, 0))
+        elif state.learning and state.iteration in (1, 4, 16, 64):  # Q is still taking shape
+            state.stale = True
+
+    def _climb(self, rung: int) -> None:
+        self.state.rung, self.state.learning, self._built = rung, False, False
+        self.state.least_change, self._settling = None, Settling(self._settling.marks[-1:])
+
+    def _floor(self, fit: Fit, values: Array) -> float:
+        """A move too small to matter: beside what the basis misses, or beside rounding."""
+        missed = fit.noise / 2 if self._tuner.choices.deterministic else 0.0
+        return missed + 1e-7 * float(np.ptp(values)) + 1e-10 * float(np.abs(values).max())
+
+    def _mind_average(self, proposal: QFunction, fit: Fit, change: Array) -> None:
+        """Stop when the mean's error is half of what a single fit moves Q by."""
+        state = self.state
+        state.averaged += 1
+        size = float(np.abs(change).max())  # the first still shows the noise of the rung below
+        state.typical_change += (size - state.typical_change) / min(max(state.averaged - 1, 1), 8)
+        error = self._average.add(proposal, self.at_probes, 2 * self._window)
+        if error is None:
+            return
+        # The level of Q has only one degree of freedom, so the gap above can miss its error.
+        leak = float(self._tuner.sketch.discounts.mean()) ** (
+            1 if self._steps == math.inf else self._steps
+        )
+        single = fit.noise / math.sqrt(self.n)
+        level = single / math.sqrt(self._average.count) / (1 - leak)
+        plain = single / math.sqrt(1 - leak**2)  # where the printed algorithm would leave it
+        floor = self._floor(fit, self.at_probes(proposal))
+        goal, calm = (
+            state.typical_change / 2 + floor,
+            rms(change) <= 6 * fit.statistical_error + 2 * floor,
+        )
+        state.error = max(error, level)
+        level_goal = max(0.65 * state.typical_change + floor, 0.8 * plain)
+        state.converged = calm and level <= level_goal and error <= max(goal, 2 * level_goal)

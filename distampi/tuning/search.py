@@ -1,0 +1,138 @@
+"""Choosing a kernel by its held-out error on a small sample.
+
+The score is the marginal likelihood: the log loss of predicting each target from those before it.
+It tells kernels apart with far fewer samples than a squared error does. One eigendecomposition
+gives it for every λ, so a kernel costs one trial.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from distampi.batch import Batch
+from distampi.rkhs.features import KernelFeatures
+from distampi.rkhs.kernels import Gaussian, Kernel, Matern
+from distampi.spaces import Array, Box, Domain
+
+_RIDGES = np.geomspace(1e-12, 1, 49)
+#: The range of length scales. An axis at the top is as good as ignored.
+_SHORTEST, _LONGEST = 0.02, 32.0
+#: At least one length scale stays below this. Beyond it the fit is the same, but needs a tiny λ.
+_LONGEST_ACTIVE = 2.0
+_MOST_GROUPS, _MOST_TRIALS = 6, 48
+#: A smaller gain in the loss than this is luck.
+_MARGIN = 2.0
+
+
+class Trial(NamedTuple):
+    kernel: Kernel
+    #: Twice the held-out log loss, at the best λ.
+    loss: float
+    #: The leave-one-out mean squared error there, by generalised cross-validation.
+    error: float
+    #: n·λ at the best λ: the noise's variance over the signal's.
+    ratio: float
+    #: The degrees of freedom for one action, at that λ.
+    freedom: float
+    #: The fit's mean squared slope along each axis of the unit cube.
+    slopes: Array
+
+
+class Search:
+    """Trials on the rows of one sample. Continuous actions count as further axes."""
+
+    def __init__(self, domain: Domain, sample: Batch) -> None:
+        box, actions = domain.states, domain.actions
+        if isinstance(actions, Box):
+            wraps = np.concatenate([box.wraps, actions.wraps])
+            self._box = Box(box.low + actions.low, box.high + actions.high, wraps)
+            self._points = np.hstack([sample.states, sample.actions])
+            self._groups = [np.arange(sample.n)]
+        else:
+            self._box, self._points, index = box, sample.states, actions.index(sample.actions)
+            counts = np.bincount(index)
+            common = np.argsort(-counts, kind="stable")[
+                : min(_MOST_GROUPS, np.count_nonzero(counts))
+            ]
+            self._groups = [np.flatnonzero(index == action) for action in common]
+        self._n = sample.n
+        self.size = max(2, min(24 * self._box.dim + 40, 200, len(self._groups[0]) // 4))
+
+    def trial(self, kernel: Kernel, targets: Array) -> Trial:
+        features = KernelFeatures(self._box, kernel, self._points[: self.size])
+        spectrum, vectors = np.linalg.eigh(features.matrix(features.centers))
+        whiten = (vectors / np.sqrt(np.abs(spectrum) + 1e-300))[:, spectrum > 1e-13 * spectrum[-1]]
+        y = (targets - targets.mean()) / targets.std()
+        parts = []
+        for rows in self._groups:
+            design = features.matrix(self._points[rows]) @ whiten
+            seen, rotation = np.linalg.eigh(design.T @ design)
+            parts.append((np.maximum(seen, 1e-300), rotation, y[rows] @ design @ rotation))
+        seen, moments = (np.concatenate([part[k] for part in parts]) for k in (0, 2))
+        count, total = sum(map(len, self._groups)), sum(y[rows] @ y[rows] for rows in self._groups)
+        ratios = self._n * _RIDGES[:, None]
+        kept, explained = seen / (seen + ratios), moments**2 / (seen + ratios)
+        freedom, least = kept.sum(axis=1), 1e-13 * total
+        squares = np.maximum(total - (explained * (2 - kept)).sum(axis=1), least)
+        errors = squares / count / np.maximum(1 - freedom / count, 1e-9) ** 2
+        surprise = count * np.log(np.maximum(total - explained.sum(axis=1), least))
+        losses = surprise + np.log1p(seen / ratios).sum(axis=1)
+        likeliest = int(losses.argmin())
+        ratio, error = float(ratios[likeliest, 0]), float(errors[likeliest] * targets.var())
+        weights = np.stack([whiten @ (turn @ (moment / (s + ratio))) for s, turn, moment in parts])
+        each = freedom[likeliest] / len(self._groups)
+        return Trial(
+            kernel, float(losses[likeliest]), error, ratio, each, self._slopes(features, weights)
+        )
+
+    def _slopes(self, features: KernelFeatures, weights: Array) -> Array:
+        evaluate, some = features.evaluator(weights), self._points[-256:]
+        steps = 0.01 * np.diag(self._box.width)
+        return np.array([np.mean((evaluate(some + h) - evaluate(some - h)) ** 2) for h in steps])
+
+    def improve(self, start: Kernel, targets: Array, *, scales: bool, orders: list[float]) -> Trial:
+        """A pattern search from `start`, over the length scales if asked, and these values of ν."""
+        trials: dict[Kernel, Trial] = {}
+
+        def attempt(kernel: Kernel) -> Trial:
+            if kernel not in trials:
+                trials[kernel] = self.trial(kernel, targets)
+            return trials[kernel]
+
+        best, moved = attempt(start), True
+        while moved and len(trials) < _MOST_TRIALS:
+            moved = False
+            for move in range(len(list(self._moves(best, scales, orders)))):
+                while len(trials) < _MOST_TRIALS:  # go on for as long as this move pays
+                    found = attempt(list(self._moves(best, scales, orders))[move])
+                    if found.loss > best.loss - max(_MARGIN, 0.05 * best.freedom):
+                        break
+                    best, moved = found, True
+        return best
+
+    def _moves(self, at: Trial, scales: bool, orders: list[float]) -> Iterator[Kernel]:
+        """The neighbours of a kernel, the most promising first. Their number never changes."""
+        lengths, nu = at.kernel.lengthscales(self._box.dim), at.kernel.smoothness
+        if scales:
+            if self._box.dim > 1:  # in proportion to the distance over which the fit changes
+                even = np.maximum(at.slopes / (at.slopes.max() or 1), 1e-6) ** -0.5
+                yield _scaled(at.kernel, even * lengths[at.slopes.argmax()])
+            yield from (_scaled(at.kernel, factor * lengths) for factor in (0.6, 1 / 0.6))
+        if orders:
+            for step in (1, -1):
+                other = orders[int(np.clip(orders.index(nu) + step, 0, len(orders) - 1))]
+                family = Gaussian() if other == math.inf else Matern(nu=other)
+                if scales and other != nu:  # a smoother kernel reaches as far with a shorter one
+                    yield _scaled(family, lengths * 0.6**step)
+                else:
+                    yield family.replace(lengthscale=at.kernel.lengthscale)
+        if scales and self._box.dim > 1:
+            for axis in np.eye(self._box.dim):
+                yield from (_scaled(at.kernel, lengths * factor**axis) for factor in (2.5, 0.4))
+
+
+def _scaled(kernel: Kernel, lengths: Array) -> Kernel:
+    lengths = np.clip(lengths * min(1, _LONGEST_ACTIVE / lengths.min()), _SHORTEST, _LONGEST)
+    return kernel.replace(lengthscale=[float(f"{length:.2g}") for length in lengths])

@@ -1,0 +1,127 @@
+"""The default's settings: chosen on a small sample, and revised as Q takes shape and n grows."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from pydantic import TypeAdapter
+
+from distampi.batch import Batch
+from distampi.bellman.policy import Policy
+from distampi.bellman.rollouts import with_targets
+from distampi.data.source import Source, generator
+from distampi.evaluation import Rollout
+from distampi.method import AMPI, needs_grid
+from distampi.rkhs.basis import Basis, Fit
+from distampi.rkhs.kernels import CLOSED_FORMS, Kernel, Matern
+from distampi.spaces import Box
+from distampi.tuning import rules
+from distampi.tuning.costs import action_count
+from distampi.tuning.search import Search
+
+#: The rows of the sketch that are simulated twice, to tell noise from what the basis misses.
+_TWINS = 1024
+#: Below this share of noise in the held-out error, a problem counts as deterministic.
+_QUIET = 0.25
+#: Centres for each degree of freedom.
+_SPARE = 5
+_LEAST_RIDGE = 1e-12
+
+
+@dataclass
+class Choices:
+    """What has been learnt about the problem. It does not depend on the units of anything."""
+
+    kernel: dict[str, Any]
+    #: n·λ: the variance of the noise over that of the signal.
+    ratio: float = 0.1
+    #: The degrees of freedom for one action, and the λ at which they were counted.
+    freedom: float = 16.0
+    at_ridge: float = 1e-5
+    deterministic: bool = False
+
+
+def sketch_size(source: Source, n: int) -> int:
+    domain = source.domain
+    wanted = 4096 * min(1 + rules.kernel_axes(domain), 5) * max(1, action_count(domain) / 4)
+    return int(min(n, wanted, 65536))
+
+
+class Tuner:
+    def __init__(self, method: AMPI, source: Source, seed: int, stored: dict[str, Any]) -> None:
+        """The sketch is a bounded sample of one-step transitions, which the head keeps."""
+        self._method, self._source, self._domain = method, source, source.domain
+        rng = generator(seed, "sketch")
+        states, actions = source.pilot(sketch_size(source, method.n), rng)[:2]
+        self.sketch, first = source.step(states, actions, rng)
+        self._twins, second = source.step(states[:_TWINS], actions[:_TWINS], rng)
+        self.tally = first + second
+        self._density = rules.peak_density(source)
+        self._search = Search(self._domain, self.sketch)
+        start = rules.kernel(method.kernel, self._domain).model_dump(mode="json")
+        self.choices = Choices(**stored) if stored else Choices(start)
+
+    @property
+    def kernel(self) -> Kernel:
+        return TypeAdapter(Kernel).validate_python(self.choices.kernel)
+
+    def _targets(self, batch: Batch, policy: Policy) -> Any:
+        return with_targets(batch, policy, self._source.feasible).targets
+
+    def study(self, policy: Policy) -> None:
+        """Choose the kernel for the backup of this policy's Q, and see how noisy that is."""
+        given, choices = self._method.kernel, self.choices
+        targets = self._targets(self.sketch, policy)
+        if self.sketch.n < 32 or np.ptp(targets) <= 1e-13 * np.abs(targets).max():
+            return  # nothing to learn from yet, as when rewards are rare or constant
+        # The search has only the closed forms, so any other ν borrows the nearest one's scales.
+        start = self.kernel
+        if needs_grid(self._method):
+            start = start.replace(nu=float(np.clip(math.floor(start.smoothness) + 0.5, 0.5, 2.5)))
+        free = given is None or (isinstance(given, Matern) and given.nu is None)
+        orders = [nu for nu in CLOSED_FORMS if free and (given is None or nu < math.inf)]
+        scales = given is None or given.lengthscale is None
+        found = self._search.improve(start, targets, scales=scales, orders=orders)
+        chosen = found.kernel if free else self.kernel.replace(lengthscale=found.kernel.lengthscale)
+        choices.kernel = chosen.model_dump(mode="json")
+        choices.ratio, choices.freedom = found.ratio, float(found.freedom)
+        choices.at_ridge = found.ratio / self.sketch.n
+        noise = np.var(targets[:_TWINS] - self._targets(self._twins, policy)) / 2
+        choices.deterministic = bool(noise < _QUIET * found.error)
+
+    def learn(self, basis: Basis, fit: Fit) -> None:
+        """Revise λ from a fit to many more samples than the sketch has, by MacKay's update."""
+        choices = self.choices
+        if fit.energy > 0 and fit.noise > 0:
+            wanted = fit.noise**2 * basis.freedom / fit.energy
+            choices.ratio = float(np.clip(wanted, choices.ratio / 16, choices.ratio * 16))
+        shares = basis.actions.shares
+        continuous = isinstance(self._domain.actions, Box)
+        blocks = max(1, np.sum(shares > 10 * basis.ridge) / 2) if continuous else len(shares)
+        choices.freedom, choices.at_ridge = float(basis.freedom / blocks), basis.ridge
+
+    def settings(self, n: int, pooled: int) -> AMPI:
+        """Complete settings for fits to n samples each, of which `pooled` will be averaged."""
+        method, domain, choices, kernel = self._method, self._domain, self.choices, self.kernel
+        ridge = float(f"{max(choices.ratio / (n * pooled), _LEAST_RIDGE):.2g}")
+        if method.ridge:
+            ridge = rules.ridge(method, domain, kernel.smoothness, method.n)
+        dim = domain.states.dim
+        growth = (choices.at_ridge / ridge) ** (dim / (2 * min(kernel.smoothness, 6) + dim))
+        most = min(2 * rules.centers(domain, n), n / (4 * action_count(domain)), rules.MOST_CENTERS)
+        size = int(max(2, min(_SPARE * choices.freedom * growth + 32, most)))
+        evaluation = method.evaluation or Rollout()
+        if getattr(evaluation, "steps", 1) is None:
+            evaluation = evaluation.replace(steps=self._steps())
+        chosen = method.replace(evaluation=evaluation, kernel=kernel, ridge=ridge)
+        return rules.completed(chosen, domain, n, size, self._density)
+
+    def _steps(self) -> int:
+        """m. Noise grows with it, so 1 is best unless the error comes from the basis instead.
+
+        Then each fit adds its error again, and longer steps mean fewer fits within a horizon.
+        """
+        if not self.choices.deterministic:
+            return 1
+        return min(math.ceil(0.12 / (1 - self._domain.gamma)), 32)

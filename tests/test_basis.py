@@ -1,0 +1,86 @@
+"""What every `Basis` must do, on each of them."""
+
+import numpy as np
+import pytest
+
+import distampi as da
+from distampi.batch import Batch
+from distampi.data.simulated import Simulated
+from distampi.data.source import Fixed
+from distampi.rkhs.features import Mix
+from distampi.runtime.pool import Pooled, open_pool
+from distampi.tuning import building, rules
+
+N, RIDGE = 1501, 1e-4
+BASES = [da.Nystrom(centers=77, precision="float64", tolerance=1e-6), da.Grid(tolerance=1e-6)]
+
+
+@pytest.fixture(scope="module", params=[(b, d) for b in BASES for d in (1, 2, 3)], ids=str)
+def case(request):
+    """A basis, samples on a pool, the same samples in hand, and their dense features Φ."""
+    spec, dim = request.param
+    spec = spec.replace(cells=(5, 4, 3)[:dim]) if isinstance(spec, da.Grid) else spec
+    source = Simulated(da.problems.Manufactured(dim=dim))
+    method = rules.completed(da.AMPI(n=N, ridge=RIDGE, basis=spec), source.domain)
+    rng = np.random.default_rng(dim)
+    states, actions = rng.random((N, dim)), rng.integers(3, size=N)
+    batch = Batch(states, actions, targets=np.cos(4 * states[:, 0] + actions) + rng.random(N))
+    with open_pool(da.Local(), source) as pool:
+        basis = building.build(method, source, pool, 0, "float64")
+        values = basis.features.evaluator(np.eye(basis.features.size))(states)
+        dense = np.einsum("nj,nm->njm", np.eye(3)[actions], values).reshape(N, -1)
+        yield basis, Pooled(pool, Fixed(batch)), batch, dense
+
+
+def random_weights(basis, *more):
+    return np.random.default_rng(0).normal(size=(*more, 3, basis.features.size))
+
+
+def test_a_sweep_gives_residuals_and_their_adjoint(case):
+    basis, _, batch, dense = case
+    weights, targets = random_weights(basis, 1), np.stack([batch.targets, batch.states[:, 0]])
+    sweep = basis.features.sweep(weights, 2)
+    residuals = sweep.add(batch.states, basis.actions.mix(batch.actions), targets)
+    expected = targets - [dense @ weights.ravel(), np.zeros(N)]
+    np.testing.assert_allclose(residuals, expected, atol=1e-10)
+    np.testing.assert_allclose(sweep.sums().reshape(2, -1), expected @ dense, atol=1e-8)
+
+
+def test_a_sweep_takes_mixed_actions(case):
+    basis, _, batch, dense = case
+    probs = np.random.default_rng(1).dirichlet([1, 1, 1], N)
+    sweep = basis.features.sweep(random_weights(basis, 0), 1)
+    sweep.add(batch.states, Mix.of(probs), batch.targets[None])
+    values = dense.reshape(N, 3, -1).sum(axis=1)
+    np.testing.assert_allclose(sweep.sums()[0], (probs.T * batch.targets) @ values, atol=1e-9)
+
+
+@pytest.mark.parametrize("centred", [False, True])
+def test_a_regression_minimises_equation_8(case, centred):
+    basis, samples, batch, dense = case
+    eye = np.eye(dense.shape[1]).reshape(-1, 3, basis.features.size)
+    a, p = (np.stack([f(e).ravel() for e in eye]) for f in (basis.coefficients, basis.penalty))
+    y = batch.targets - centred * batch.targets.mean()
+    weights = np.linalg.lstsq(dense.T @ dense @ a / N + RIDGE * p, dense.T @ y / N, rcond=1e-15)[0]
+    residuals = y - dense @ a @ weights
+    fit = basis.regress(samples, basis.function(0 * eye[0], 0.0), centred=centred)
+    found = batch.targets - fit.q(batch.states, batch.actions)
+    np.testing.assert_allclose(found, residuals - centred * residuals.mean(), atol=1e-4)
+    assert fit.noise == pytest.approx(np.sqrt(np.mean(residuals**2)), rel=1e-3)
+    assert fit.energy == pytest.approx(weights @ a @ p @ weights, rel=1e-2)
+    smoother = np.linalg.pinv(dense.T @ dense @ a / N + RIDGE * p, 1e-15) @ dense.T @ dense @ a / N
+    assert basis.freedom == pytest.approx(np.trace(smoother), rel=0.2)
+
+
+def test_coarse_functions_lie_in_the_span_and_are_orthonormal(case):
+    basis, _, batch, _ = case
+    coarse = basis.coarse(6)
+    np.testing.assert_allclose(basis.coefficients(coarse.vectors), coarse.images, atol=1e-8)
+    np.testing.assert_allclose(
+        basis.features.evaluator(coarse.images)(batch.states),
+        coarse.values(batch.states),
+        atol=1e-8,
+    )
+    np.testing.assert_allclose(
+        coarse.images @ basis.penalty(coarse.vectors).T, np.eye(6), atol=1e-2
+    )
