@@ -75,3 +75,12 @@ def test_a_tiny_ridge_and_many_centres_are_stable(evaluation, ridge):
     problem = da.problems.Manufactured(dim=1, actions=2, noise=0, spread=0, gamma=0.5)
     method = literal(300, n=3000, iterations=3, ridge=ridge, evaluation=evaluation)
     assert truth.error(problem, solve(problem, method), n=1000).sup < 1e-2
+
+
+@both
+def test_when_float32_stalls_the_solver_soon_moves_to_float64(evaluation):
+    problem, basis = da.problems.Manufactured(dim=1), da.Nystrom(centers=100)
+    solution = solve(problem, literal(n=50_000, basis=basis, ridge=1e-10, evaluation=evaluation))
+    (row,) = solution.history.to_pylist()
+    assert row["precision"] == "float64"
+    assert row["passes"] < 30

@@ -32,6 +32,8 @@ from distampi.spec import Spec
 
 #: The Krylov vectors kept before a restart, and the restarts allowed.
 DEPTH, _RESTARTS = 80, 12
+#: In float32, so many steps without progress mean that rounding has taken over.
+_FLOAT32_PATIENCE = 6
 #: The most functions in the preconditioner's dense system, and the samples for each of them.
 _COARSE, _SAMPLES_EACH = 1200, 24
 #: float64's error for each unit of the coefficients' norm, and the most of it, as a share of Q,
@@ -81,6 +83,8 @@ class FixedPoint(Spec):
             sums, squares = samples.sum(
                 _residual_sums, self.system, basis.features, basis.actions, coefficients, offset
             )
+            if not (math.isfinite(squares) and np.isfinite(sums).all()):
+                raise DivergenceError("The targets overflowed. Scale the rewards down.")
             residual = np.stack(
                 [
                     total / samples.n - basis.ridge * basis.penalty(part)
@@ -99,8 +103,9 @@ class FixedPoint(Spec):
             lost = _ROUNDING * math.hypot(*(np.linalg.norm(basis.coefficients(part)) for part in x))
             floor = max(100 * RESOLUTION * scale, min(lost, _MOST_LOST * scale))
             goal = max(basis.tolerance * noise * spread, floor)
+            patience = _FLOAT32_PATIENCE if basis.features.precision == "float32" else None
             change, solved = minimal_residual(
-                lambda direction: -correction(direction, None)[0], wanted, values, goal, DEPTH
+                lambda step: -correction(step, None)[0], wanted, values, goal, DEPTH, patience
             )
             x += change
             if (not solved or basis.rounding(x[0]) > goal) and basis.widen():

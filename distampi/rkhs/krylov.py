@@ -20,19 +20,22 @@ def minimal_residual(
     measure: Callable[[Array], Array],
     goal: float,
     depth: int,
+    patience: int | None = None,
 ) -> tuple[Array, bool]:
     """Solve apply(x) = target, where `apply` is near the identity, in at most `depth` steps.
 
     It minimises the norm of the linear map `measure` of the residual (as GMRES does, by
     GCR or Orthodir steps). It returns x, and whether that norm came down to `goal`, or as far as
-    can be trusted.
+    can be trusted. It gives up once `patience` steps have not halved the norm.
     """
     x, seen = np.zeros_like(target), measure(target)
     goal = max(goal, TRUSTED_DROP * float(np.linalg.norm(seen)))
     direction = residual = target
     kept: list[tuple[Array, Array, Array]] = []
-    while np.linalg.norm(seen) > goal:
-        if len(kept) == depth:
+    norms = [np.linalg.norm(seen)]
+    while norms[-1] > goal:
+        stalled = patience and len(kept) >= patience and norms[-1] > norms[-1 - patience] / 2
+        if stalled or len(kept) == depth:
             return x, False
         image = apply(direction)
         shadow = measure(image)
@@ -46,8 +49,9 @@ def minimal_residual(
         kept.append((direction / norm, image / norm, shadow / norm))
         length = inner(seen, kept[-1][2])
         x += length * kept[-1][0]
-        before, seen = np.linalg.norm(seen), seen - length * kept[-1][2]
+        seen = seen - length * kept[-1][2]
+        norms.append(np.linalg.norm(seen))
         residual = residual - length * kept[-1][1]
         # Both extend the same Krylov space. Each is nearly in the old one when the other is not.
-        direction = residual if np.linalg.norm(seen) < 0.9 * before else kept[-1][1]
+        direction = residual if norms[-1] < 0.9 * norms[-2] else kept[-1][1]
     return x, True
