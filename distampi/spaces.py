@@ -5,13 +5,25 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BeforeValidator, Field, PositiveInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
 
 from distampi.errors import SettingsError
 from distampi.spec import FROM_NUMPY, Spec
 
 Array: TypeAlias = NDArray[Any]
 Vector = Annotated[tuple[float, ...], BeforeValidator(lambda x: np.atleast_1d(x).tolist())]
+
+
+def _discount(gamma: float) -> float:
+    if not 0 < gamma < 1:
+        raise SettingsError(
+            f"gamma must lie strictly between 0 and 1; got {gamma:g}. "
+            "For a horizon of about H steps, use 1 - 1/H."
+        )
+    return gamma
+
+
+Discount = Annotated[float, AfterValidator(_discount)]
 
 
 class Box(Spec):
@@ -28,7 +40,12 @@ class Box(Spec):
 
     def __init__(self, low: Any = (), high: Any = (), periodic: Any = (), **rest: Any) -> None:
         axes = np.atleast_1d(periodic)
-        if axes.dtype == bool:  # one flag per axis
+        if axes.dtype == bool:
+            if len(axes) != np.size(low):
+                raise SettingsError(
+                    f"Box.periodic takes a list of axes, or one flag for each of the "
+                    f"{np.size(low)}; got {periodic}."
+                )
             axes = np.flatnonzero(axes)
         super().__init__(low=low, high=high, periodic=sorted(set(axes.tolist())), **rest)
 
@@ -156,7 +173,7 @@ class Domain(Spec):
 
     states: Box
     actions: Actions = Field(discriminator="kind")
-    gamma: float
+    gamma: Discount
     reward_range: Annotated[tuple[float, float] | None, FROM_NUMPY] = None
 
     def __init__(
@@ -173,11 +190,6 @@ class Domain(Spec):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if not 0 < self.gamma < 1:
-            raise SettingsError(
-                f"Domain.gamma must lie strictly between 0 and 1; got {self.gamma:g}. "
-                "For a horizon of about H steps, use 1 - 1/H."
-            )
         if self.reward_range and self.reward_range[0] > self.reward_range[1]:
             raise SettingsError(f"Domain.reward_range is (low, high); got {self.reward_range}.")
         return self

@@ -40,6 +40,12 @@ class Spec(BaseModel):
         given = {name: getattr(self, name) for name in self.model_fields_set}
         return type(self)(**given | changes)
 
+    def __eq__(self, other: object) -> bool:
+        """By the settings alone. Pydantic would also compare cached arrays, which raises."""
+        return type(other) is type(self) and all(
+            getattr(self, name) == getattr(other, name) for name in type(self).model_fields
+        )
+
     def __repr_args__(self) -> Any:
         return [(k, v) for k, v in super().__repr_args__() if k != "kind" and v is not None]
 

@@ -27,6 +27,7 @@ ACTION_BOX = da.Domain(states=UNIT, actions=UNIT, gamma=0.5)
         (lambda: da.Box([], []), "one low and one high per axis"),
         (lambda: da.Box([0], [np.inf]), "Box.high should be a finite number"),
         (lambda: da.Box([0], [1], periodic=[1]), "periodic lists axes, from 0 to 0"),
+        (lambda: da.Box([0, 0], [1, 1], periodic=True), "one flag for each of the 2"),
         (lambda: da.Discrete(0), "Discrete.n should be greater than 0"),
         (lambda: da.AMPI(n=100, iteratons=3), "no setting 'iteratons'. Did you mean 'iterations'?"),
         (lambda: da.AMPI(), "AMPI needs the setting 'n'"),
@@ -47,7 +48,7 @@ ACTION_BOX = da.Domain(states=UNIT, actions=UNIT, gamma=0.5)
             for t in (0, -1)
         ],
         (lambda: da.KL(temperature=1, reference="nowhere:rho"), "Cannot import 'nowhere:rho'"),
-        (lambda: da.problems.Replacement(gamma=1).domain, "gamma must lie strictly between"),
+        (lambda: da.problems.Inventory(gamma=2), "gamma must lie strictly between"),
         (lambda: da.AMPI(n=100).replace(n=-1), "AMPI.n should be greater"),
         (lambda: solve(Drift(), "fast"), "method must be da.AMPI"),
         (lambda: solve(Drift(), seed=-1), "seed must be a whole number"),
@@ -166,6 +167,13 @@ def test_an_lstd_system_can_be_too_large_where_a_regression_is_not(monkeypatch):
         solve(problem, literal(500, evaluation=da.LSTD()))
     with pytest.raises(AssertionError, match="before any simulation"):
         solve(problem, literal(500))
+
+
+@pytest.mark.parametrize("evaluation", [da.Rollout(), da.LSTD()], ids=str)
+def test_rewards_that_overflow_the_working_precision(evaluation):
+    basis = da.Nystrom(centers=12, precision="float32")
+    with pytest.raises(da.DivergenceError, match="Scale the rewards down"):
+        solve(Bandit([1e40, 0]), literal(basis=basis, evaluation=evaluation))
 
 
 def test_too_many_samples_are_refused_with_an_n_that_fits():

@@ -67,6 +67,12 @@ def test_the_answer_is_a_fixed_point_of_the_simulator(problem):
         assert abs(targets.mean() - exact) < 4 * targets.std() / np.sqrt(draws) + 2e-4
 
 
+def test_problems_compare_by_their_settings_after_use():
+    first, second = Manufactured(), Manufactured()
+    assert_allclose(first.optimal_q(probes(first)), second.optimal_q(probes(first)))
+    assert len({first, second, first.replace(seed=1)}) == 2
+
+
 def test_replacement_has_the_known_constants():
     assert Replacement().threshold == pytest.approx(4.866497, abs=1e-6)
     assert Replacement().optimal_q(np.zeros((1, 1))).max() == pytest.approx(-18.664969, abs=1e-6)

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field, NonNegativeFloat
 
 from distampi.errors import SettingsError
-from distampi.spaces import Array, Box, Domain
+from distampi.spaces import Array, Box, Discount, Domain
 from distampi.spec import Spec
 
 _LEAST, _MOST = 0.1, 0.9
@@ -22,7 +22,7 @@ class Growth(Spec):
     """
 
     kind: Literal["growth"] = "growth"
-    gamma: float = 0.95
+    gamma: Discount = 0.95
     capital_share: Annotated[float, Field(gt=0, lt=1)] = 0.36
     shock: NonNegativeFloat = 0.1
 

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
-from distampi.spaces import Array, Box, Discrete, Domain
+from distampi.spaces import Array, Box, Discount, Discrete, Domain
 from distampi.spec import Spec
 
 
@@ -18,7 +18,7 @@ class Inventory(Spec):
     """
 
     kind: Literal["inventory"] = "inventory"
-    gamma: float = 0.9
+    gamma: Discount = 0.9
     capacity: PositiveFloat = 10.0
     lot: PositiveFloat = 2.0
     lots: PositiveInt = 3

@@ -16,7 +16,7 @@ from pydantic import (
 
 from distampi.compiling import compiled, reads, writes
 from distampi.errors import SettingsError
-from distampi.spaces import Array, Box, Discrete, Domain, Joint
+from distampi.spaces import Array, Box, Discount, Discrete, Domain, Joint
 from distampi.spec import Spec
 
 _TABLE, _OCTAVES = 2**16, 13
@@ -59,7 +59,7 @@ class Manufactured(Spec):
     kind: Literal["manufactured"] = "manufactured"
     dim: PositiveInt = 2
     smoothness: PositiveFloat | None = None
-    gamma: float = 0.9
+    gamma: Discount = 0.9
     noise: NonNegativeFloat = 0.5
     level: float = 0.0
     idle: NonNegativeInt = 0

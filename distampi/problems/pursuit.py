@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from pydantic import PositiveFloat
 
-from distampi.spaces import Array, Box, Domain, Joint
+from distampi.spaces import Array, Box, Discount, Domain, Joint
 from distampi.spec import Spec
 
 _HEADINGS = np.array([[np.cos(angle), np.sin(angle)] for angle in 2 * np.pi / 3 * np.arange(3)])
@@ -23,7 +23,7 @@ class Pursuit(Spec):
     """
 
     kind: Literal["pursuit"] = "pursuit"
-    gamma: float = 0.9
+    gamma: Discount = 0.9
     pursuer_speed: PositiveFloat = 0.3
     evader_speed: PositiveFloat = 0.2
     noise: PositiveFloat = 0.1

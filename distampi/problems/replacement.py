@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import PositiveFloat
 
 from distampi.errors import SettingsError
-from distampi.spaces import Array, Box, Discrete, Domain
+from distampi.spaces import Array, Box, Discount, Discrete, Domain
 from distampi.spec import Spec
 
 
@@ -19,7 +19,7 @@ class Replacement(Spec):
     """
 
     kind: Literal["replacement"] = "replacement"
-    gamma: float = 0.6
+    gamma: Discount = 0.6
     rate: PositiveFloat = 0.5
     upkeep: PositiveFloat = 4.0
     price: PositiveFloat = 30.0
