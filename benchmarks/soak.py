@@ -23,7 +23,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
-import psutil
 
 import distampi as da
 from distampi.data.folder import Folder
@@ -84,20 +83,31 @@ def runs():
 
 
 def kill_actors(rng, stop):
-    while not stop.wait(rng.uniform(0.0, 4.0)):
-        with suppress(psutil.Error):
-            ours = psutil.Process().children(recursive=True)
-            if found := [process for process in ours if process.name().startswith("ray::Actor")]:
-                rng.choice(found).kill()
+    """Kill a worker now and then, and one time in ten all of them. Returns the crews that it hunts."""
+    from distampi.runtime.ray import pool
+
+    crews, hire = [], pool.Crew
+    pool.Crew = lambda *args: crews.append(hire(*args)) or crews[-1]  # to know the victims
+
+    def hunt():
+        while not stop.wait(rng.uniform(0.0, 3.0)):
+            if members := [member for crew in crews[-1:] for member in crew.members]:
+                for member in members if rng.random() < 0.1 else [rng.choice(members)]:
+                    with suppress(ProcessLookupError):
+                        os.kill(member.badge.pid, signal.SIGKILL)
+
+    threading.Thread(target=hunt, daemon=True).start()
+    return crews
 
 
 def actors(kills, rng):
-    """Only the losses of workers count. Those killed as they start come on top."""
+    """Only the losses that a run had to recover from count."""
     row, stop, lost = table("method", "workers lost", "gap"), threading.Event(), 0
     with nodes(3, 1):
-        threading.Thread(target=kill_actors, args=(rng, stop), daemon=True).start()
+        crews = kill_actors(rng, stop)
         for seed, name in runs():
             solution = da.solve(PROBLEM, METHODS[name], seed=seed)
+            crews.clear()  # its process numbers may be used again
             losses = sum(solution.history["recoveries"].to_pylist())
             row(name, losses, gap(solution, METHODS[name], seed))
             if (lost := lost + losses) >= kills:

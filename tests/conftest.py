@@ -19,7 +19,8 @@ def pytest_configure(config):
     # A head that finds no launcher's file asks the clouds' metadata services where it runs.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     (home / ".ray").mkdir(mode=0o700)
-    (home / ".ray" / "auth_token").write_text(secrets.token_hex(32))
+    (token := home / ".ray" / "auth_token").touch(0o600)
+    token.write_text(secrets.token_hex(32))
     for name in [name for name in os.environ if name.startswith(("RAY_", "AWS_"))]:
         del os.environ[name]  # a developer's own cluster and bucket are not for tests
     os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))

@@ -5,15 +5,17 @@ import os
 import subprocess
 import tempfile
 import time
+import traceback
 from collections.abc import Callable
 from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import ray
+from ray.exceptions import RayTaskError
 
 from distampi import machine
-from distampi.errors import ClusterError
+from distampi.errors import ClusterError, DistampiError, ProblemError
 from distampi.runtime.clusters import Ray
 from distampi.runtime.pool import Order, add
 from distampi.runtime.threads import ThreadPool
@@ -38,6 +40,36 @@ class Request(NamedTuple):
     args: tuple[Any, ...]
 
 
+class Failure(NamedTuple):
+    """An exception from the user's code, sent back as a result.
+
+    Raised, it would also fill the call's other result, and Ray prints each that nobody reads.
+    """
+
+    pid: int
+    traceback: str
+    pickled: bytes
+
+    @staticmethod
+    def of(error: Exception) -> "Failure":
+        try:
+            pickled = ray.cloudpickle.dumps(error)
+        except Exception:  # it holds a lock, say
+            pickled = b""
+        return Failure(os.getpid(), "".join(traceback.format_exception(error)), pickled)
+
+    def exception(self) -> BaseException:
+        """One of the original's class, whose message is its traceback."""
+        try:
+            error = ray.cloudpickle.loads(self.pickled)
+        except Exception:  # its class has an unusual __init__, say
+            return ProblemError(f"A worker raised this exception:\n{self.traceback}")
+        if isinstance(error, DistampiError):
+            return error
+        wrapped = RayTaskError("apply", self.traceback, error, "distampi worker", self.pid)
+        return wrapped.as_instanceof_cause()
+
+
 class Actor:
     """Ray never restarts it: one that lost its running total would give a wrong sum."""
 
@@ -57,19 +89,23 @@ class Actor:
         node = ray.get_runtime_context().get_node_id()
         return Badge(node, os.getpid(), *self._pool.store.capacity())
 
-    def apply(self, request: Request, blocks: list[range], report: bool) -> tuple[float, Any]:
+    def apply(
+        self, request: Request, blocks: list[range], report: bool
+    ) -> tuple[float | Failure, Any]:
         """Add these blocks to the total. Return the seconds taken and, if asked, the total."""
         started = time.perf_counter()
         if request.number != self._number:
             self._number, self._total = request.number, None
         if blocks:
+            if not self._order or self._order[0] != request.order[0]:
+                self._order = request.order[0], ray.get(request.order[0])
             try:
-                if not self._order or self._order[0] != request.order[0]:
-                    self._order = request.order[0], ray.get(request.order[0])
                 chain = itertools.chain(*blocks)
                 part = self._pool.sum(self._order[1], chain, request.function, request.args)
             except ModuleNotFoundError as error:
-                raise missing_module(error) from error
+                return Failure.of(missing_module(error)), None
+            except Exception as error:
+                return Failure.of(error), None
             self._total = add(self._total, part)
         return time.perf_counter() - started, self._total if report else None
 

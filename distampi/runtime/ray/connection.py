@@ -26,6 +26,8 @@ from distampi.runtime.clusters import Ray
 logger = logging.getLogger("distampi")
 
 CONNECT_SECONDS = 10
+#: A head speaks gRPC, so it answers this with a frame of that type.
+_HTTP2_GREETING, _HTTP2_SETTINGS = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"\x04"
 #: What an idle worker process needs, with its libraries and compiled loops.
 _WORKER_BYTES = 300 * 2**20
 
@@ -57,13 +59,17 @@ def connected(settings: Ray) -> Iterator[None]:
 
 
 def unreachable(address: str) -> str | None:
-    """Why nothing answers at host:port, if nothing does. Ray itself would retry for minutes."""
+    """Why no head answers at host:port, or nothing at a URL. Ray would retry for minutes."""
     try:
         parts = urlsplit(address if "://" in address else f"//{address}")
         port = parts.port or {"http": 80, "https": 443}.get(parts.scheme)
         if not parts.hostname or not port:
             return "it is not of the form host:port"
-        socket.create_connection((parts.hostname, port), CONNECT_SECONDS).close()
+        with socket.create_connection((parts.hostname, port), CONNECT_SECONDS) as link:
+            if not parts.scheme and not ray_constants.env_bool("RAY_USE_TLS", False):
+                link.sendall(_HTTP2_GREETING)
+                if link.recv(4, socket.MSG_WAITALL)[3:] != _HTTP2_SETTINGS:
+                    return "something else has that port, such as the dashboard"
     except (OSError, ValueError) as error:
         return str(error)
     return None
@@ -93,7 +99,7 @@ def _join(address: str) -> None:
             "`ray start --head` runs there."
         )
     try:
-        with _constant("NUM_REDIS_GET_RETRIES", 1):  # the port is open, so retries only add minutes
+        with _constant("NUM_REDIS_GET_RETRIES", 3):  # it has answered, so more would not help
             ray.init(address, logging_level=logging.ERROR)
     except ray.exceptions.AuthenticationError as error:
         raise token_needed(address) from error

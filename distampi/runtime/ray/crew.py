@@ -18,7 +18,7 @@ from ray.exceptions import (
 
 from distampi.errors import ClusterError, DistampiError
 from distampi.runtime.clusters import Ray
-from distampi.runtime.ray.actor import Actor, Badge
+from distampi.runtime.ray.actor import Actor, Badge, Failure
 
 logger = logging.getLogger("distampi")
 
@@ -44,7 +44,7 @@ def outcome(reference: Any) -> Any:
     The user's own exceptions are raised, with their traceback. A retry would only repeat them.
     """
     try:
-        return ray.get(reference)
+        result = ray.get(reference)
     except RayTaskError as error:
         if isinstance(error.cause, DistampiError):
             raise error.cause from None
@@ -56,6 +56,9 @@ def outcome(reference: Any) -> Any:
         raise
     except RayError as error:
         return error
+    if isinstance(result, Failure):
+        raise result.exception()
+    return result
 
 
 def finished(references: list[Any], seconds: float) -> list[Any]:
@@ -73,7 +76,7 @@ class Crew:
         self._settings, self._source = settings, ray.put(packed)
         self._class = ray.remote(Actor).options(num_cpus=settings.cpus, max_restarts=0)
         self._starting: dict[Any, Any] = {}
-        self._failed_starts = 0
+        self._failed_start: RayError | None = None
         self._next_census = self._staffed = 0.0
         self._wanted = 0
 
@@ -117,26 +120,31 @@ class Crew:
         if self.members:
             self._staffed = now
         elif now - self._staffed > self._settings.wait:
-            raise ClusterError(
-                f"No worker could be started in {self._settings.wait:g} s. Other jobs may hold the "
-                "cluster's CPUs: see `ray status`, or raise Ray(wait=...)."
+            raise self._failure()
+
+    def _failure(self) -> ClusterError:
+        if self._failed_start:
+            return ClusterError(
+                "Workers die as they start. Check that every node has distampi and enough memory, "
+                f"or use `distampi submit`, which ships it. The last said: {self._failed_start}"
             )
+        return ClusterError(
+            f"No worker could be started in {self._settings.wait:g} s. Other jobs may hold the "
+            "cluster's CPUs: see `ray status`, or raise Ray(wait=...)."
+        )
 
     def _welcome(self, reference: Any) -> None:
         badge = outcome(reference)
         handle = self._starting.pop(reference)
         if not isinstance(badge, RayError):
             self.members.append(Member(handle, badge))
-            self._failed_starts = 0
+            self._failed_start = None
             return
         ray.kill(handle)
-        self._failed_starts += 1
-        hopeless = getattr(badge, "actor_init_failed", False)  # distampi could not be imported
-        if (hopeless or self._failed_starts > 5 * self._wanted) and not self.members:
-            raise ClusterError(
-                "Workers keep dying as they start. Check that every node has distampi and enough "
-                f"memory, or use `distampi submit`, which ships it. The last said: {badge}"
-            )
+        self._failed_start = badge
+        # The constructor is empty, so it fails only where distampi cannot be imported.
+        if getattr(badge, "actor_init_failed", False) and not self.members:
+            raise self._failure()
 
     def dismiss(self, member: Member, reason: object) -> None:
         """Give a worker up. It is killed, because one that was only frozen would carry on."""

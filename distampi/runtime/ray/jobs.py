@@ -90,6 +90,13 @@ def additions(report: dict[str, Any]) -> dict[str, Any]:
     return added
 
 
+def entrypoint(config: Path, tables: dict[str, Any], out: str, workers: int | None) -> str:
+    """The job's command, for a shell in the folder of its files."""
+    command = "study" if "study" in tables else "solve"
+    words = ["python", "-m", "distampi", command, f"./{config.name}", f"--out={out}"]
+    return shlex.join(words if workers is None else [*words, f"--workers={workers}"])
+
+
 class Dashboard:
     """A cluster's job server, at an address such as http://127.0.0.1:8265."""
 
@@ -125,9 +132,6 @@ class Dashboard:
 
     def submit(self, config: Path, tables: dict[str, Any], out: str, workers: int | None) -> str:
         """Start a job that runs this config, and return its ID."""
-        command = "study" if "study" in tables else "solve"
-        words = ["python", "-m", "distampi", command, f"./{config.name}", f"--out={out}"]
-        words += [] if workers is None else [f"--workers={workers}"]
         with tempfile.TemporaryDirectory() as scratch:
             archive = os.path.join(scratch, "job.zip")
             named = {config.name: config, _SURVEY: Path(survey.__file__)}
@@ -138,7 +142,8 @@ class Dashboard:
                 # Ray would apply the .gitignore of a checkout to distampi's own files.
                 with environment(RAY_RUNTIME_ENV_IGNORE_GITIGNORE="1"):
                     return self._client.submit_job(
-                        entrypoint=shlex.join(words), runtime_env=files | added
+                        entrypoint=entrypoint(config, tables, out, workers),
+                        runtime_env=files | added,
                     )
 
     def _survey(self, files: dict[str, Any]) -> dict[str, Any]:

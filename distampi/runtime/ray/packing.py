@@ -1,0 +1,92 @@
+"""Whole runs as Ray tasks, side by side, each in one worker process."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from distampi import machine
+from distampi.errors import ClusterError
+from distampi.runtime.clusters import Local, Ray
+from distampi.runtime.ray import shipping
+from distampi.runtime.ray.actor import missing_module
+from distampi.runtime.ray.connection import connected
+
+#: Tasks that wait in Ray's queue keep every core busy, and show an autoscaler the demand.
+_QUEUED = 2000
+#: A run holds no state that outlives it, so one whose worker died can start again.
+_RETRIES = 2
+
+
+@contextmanager
+def packer(settings: Ray, code: Any) -> Iterator["Packer"]:
+    """Be in the cluster for a while. `code` lists the user's objects to ship."""
+    with shipping.by_value(code), connected(settings):
+        yield Packer(settings)
+
+
+def _task(function: Callable[..., Any], settings: Ray, packed: bytes, *arguments: Any) -> Any:
+    os.environ["HOME"] = os.environ.get("DISTAMPI_HOME") or os.path.expanduser("~")
+    try:
+        shared = ray.cloudpickle.loads(packed)
+    except ImportError as error:
+        raise missing_module(error) from None
+    memory = settings.budget(max(1, machine.cores() // settings.cpus)) / machine.GIB
+    here = Local(threads=settings.cpus, memory=memory, spill=settings.spill)
+    return function(shared, *arguments, here)
+
+
+class Packer:
+    def __init__(self, settings: Ray) -> None:
+        self._settings = settings
+        # Ray would leave tasks that fit nowhere pending for ever.
+        probe = ray.remote(num_cpus=settings.cpus)(lambda: None).remote()
+        if not ray.wait([probe], timeout=settings.wait)[0]:
+            ray.cancel(probe)
+            raise ClusterError(
+                f"No task of {settings.cpus} CPU could start in {settings.wait:g} s. Other jobs may "
+                "hold the cluster's CPUs: see `ray status`, or raise Ray(wait=...)."
+            )
+        room = max(1, int(ray.cluster_resources().get("CPU", 0)) // settings.cpus)
+        #: How many tasks run at once.
+        self.slots = min(settings.workers or room, room)
+        self._window = settings.workers if settings.workers not in (None, room) else None
+
+    def map(
+        self, function: Callable[..., Any], jobs: Sequence[tuple[Any, ...]]
+    ) -> Iterator[tuple[int, Any]]:
+        """Call function(*job, local_cluster) for each job. Yield its index and result as it ends.
+
+        Jobs whose first item is the same object share one copy of it. The result of a task that
+        is lost for good is the exception that says why.
+        """
+        settings = self._settings
+        task = ray.remote(num_cpus=settings.cpus, max_retries=_RETRIES)(_task)
+        firsts = {id(job[0]): job[0] for job in jobs}
+        shared = {
+            key: ray.put(shipping.pack(first, "The problem")) for key, first in firsts.items()
+        }
+        waiting, running = enumerate(jobs), dict[Any, int]()
+
+        def start(count: int) -> None:
+            for index, (first, *rest) in itertools.islice(waiting, count):
+                running[task.remote(function, settings, shared[id(first)], *rest)] = index
+
+        try:
+            start(self._window or max(_QUEUED, 2 * self.slots))
+            while running:
+                (ready,), _ = ray.wait(list(running))
+                index = running.pop(ready)
+                start(1)
+                try:
+                    result = ray.get(ready)
+                except RayError as error:
+                    result = getattr(error, "cause", None) or error
+                yield index, result
+        finally:
+            for reference in running:
+                ray.cancel(reference, force=True)
