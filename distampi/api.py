@@ -3,6 +3,7 @@
 from distampi import problems
 from distampi.ampi import solve
 from distampi.bellman.backups import KL, Entropy, Greedy, Minimax, MirrorDescent
+from distampi.diagnostics import Diagnosis, diagnose
 from distampi.errors import (
     ClusterError,
     DistampiError,
@@ -23,6 +24,9 @@ from distampi.rkhs.nystrom import Nystrom
 from distampi.runtime.clusters import Local, Ray
 from distampi.solution import Solution, load
 from distampi.spaces import Box, Discrete, Domain, Joint
+from distampi.study.rates import fit_rates
+from distampi.study.store import load_study
+from distampi.study.sweep import sweep
 
 __all__ = [
     "AMPI",
@@ -31,6 +35,7 @@ __all__ = [
     "LSTD",
     "Box",
     "ClusterError",
+    "Diagnosis",
     "Discrete",
     "DistampiError",
     "DivergenceError",
@@ -56,8 +61,12 @@ __all__ = [
     "StorageError",
     "TooLargeError",
     "check",
+    "diagnose",
     "exploitability",
+    "fit_rates",
     "load",
+    "load_study",
     "problems",
     "solve",
+    "sweep",
 ]

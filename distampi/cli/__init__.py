@@ -7,7 +7,10 @@ import warnings
 
 import typer
 
+from distampi.cli.evaluate import evaluate
+from distampi.cli.report import report
 from distampi.cli.solve import solve
+from distampi.cli.study import study
 from distampi.cli.submit import submit
 from distampi.errors import DistampiError
 
@@ -18,6 +21,9 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(solve)
+app.command()(evaluate)
+app.command()(study)
+app.command()(report)
 app.command()(submit)
 
 

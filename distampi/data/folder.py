@@ -6,14 +6,14 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, Union
 
 import pyarrow as pa
 from pyarrow import fs
 
 from distampi.errors import StorageError
 
-Location: TypeAlias = str | os.PathLike[str]
+Location: TypeAlias = Union[str, os.PathLike[str], "Folder"]
 
 #: Where Ray unpacks a job's files, and so where a relative path leads in a job.
 _JOB_FILES = re.compile(r"/session_[^/]+/runtime_resources/")
@@ -26,6 +26,8 @@ class Folder:
 
     @staticmethod
     def at(location: Location) -> "Folder":
+        if isinstance(location, Folder):
+            return location
         text = os.fspath(location)
         if "://" not in text:
             return Folder(fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(text)))

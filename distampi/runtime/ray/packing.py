@@ -48,8 +48,8 @@ class Packer:
         if not ray.wait([probe], timeout=settings.wait)[0]:
             ray.cancel(probe)
             raise ClusterError(
-                f"No task of {settings.cpus} CPU could start in {settings.wait:g} s. Other jobs may "
-                "hold the cluster's CPUs: see `ray status`, or raise Ray(wait=...)."
+                f"No task of {settings.cpus} CPU could start in {settings.wait:g} s. Other jobs "
+                "may hold the cluster's CPUs: see `ray status`, or raise Ray(wait=...)."
             )
         room = max(1, int(ray.cluster_resources().get("CPU", 0)) // settings.cpus)
         #: How many tasks run at once.

@@ -1,0 +1,61 @@
+"""distampi study"""
+
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from distampi.cli.options import Address, ConfigFile, Workers
+
+if TYPE_CHECKING:
+    from distampi.study.summary import Sheet
+
+
+def study(
+    config: ConfigFile,
+    out: Annotated[
+        str | None,
+        typer.Option(help="A folder or URI for the results. A second call does what is missing."),
+    ] = None,
+    workers: Workers = None,
+    address: Address = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only print the runs and their estimated cost.")
+    ] = False,
+) -> None:
+    """Run the grid of settings and seeds in a config file's [study] table."""
+    from distampi.data.folder import Folder
+    from distampi.study import plan, summary, sweep
+    from distampi.study.settings import StudyConfig
+
+    settings = StudyConfig.read(config)
+    cluster = settings.cluster_with(workers, address)
+    runs = plan.plan(settings.problem, settings.method, settings.study, settings.seed)
+    if dry_run:
+        done = sweep.finished(runs, None if out is None else Folder.at(out))
+        _show(summary.forecast(runs, set(done)))
+        return
+
+    def progress(run: plan.Run, record: dict[str, Any], left: int) -> None:
+        row, which = record["row"], plan.describe(run.point.values | {"seed": run.seed})
+        if "sup_error" in row:
+            outcome = f"sup error {row['sup_error']:.3g} in {row['seconds']:.2f} s"
+        else:
+            outcome = f"{row['status']}: {row['reason']}"
+        print(f"{which}: {outcome} ({left} to go)", file=sys.stderr, flush=True)
+
+    results = sweep.carry_out(runs, settings.method, settings.study, cluster, out, progress)
+    for sheet in summary.sheets(results):
+        _show(sheet)
+    if "failed" in results.runs["status"].to_pylist():
+        raise typer.Exit(1)  # so that a job shows as failed; the same command tries those again
+
+
+def _show(sheet: "Sheet") -> None:
+    print(f"\n{sheet.title}")
+    lines = [sheet.columns, *sheet.rows] if sheet.rows else []
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
+    for note in sheet.notes:
+        print(note)

@@ -1,0 +1,1 @@
+"""Studies: many runs over a grid of settings, their errors and rates, and a report on them."""

@@ -1,0 +1,109 @@
+"""A study's folder: its plan, a file for each finished run, and the tables made from them."""
+
+import json
+import re
+import warnings
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from distampi.data.folder import Folder, Location
+from distampi.errors import StorageError
+from distampi.storage import checkpoints, snapshot
+from distampi.study.table import tables
+
+PLAN, FORMAT, VERSION = "study.json", "distampi-study", 1
+_KEY = re.compile(r"[0-9a-f]{20}")
+
+
+class Results(NamedTuple):
+    """A stored study."""
+
+    runs: pa.Table
+    #: Empty unless `per_iteration` was asked for.
+    iterations: pa.Table
+    #: Its title, problem, method and target.
+    about: dict[str, Any]
+
+
+def read_plan(folder: Folder) -> dict[str, Any]:
+    try:
+        stored = json.loads(folder.read(PLAN))
+        ours = stored["format"] == FORMAT and int(stored["version"]) > 0
+        if ours and stored["version"] > VERSION:
+            raise snapshot.NewerFormatError(
+                f"{folder} has format version {stored['version']}, and this release reads up to "
+                f"{VERSION}. Upgrade distampi."
+            )
+        if ours and stored["runs"] and all(_KEY.fullmatch(run["run"]) for run in stored["runs"]):
+            return stored
+    except (ValueError, KeyError, TypeError):
+        pass
+    raise StorageError(
+        f"{folder / PLAN} is not a study's plan. If it is damaged, delete it and run the study "
+        "again: the finished runs are kept."
+    )
+
+
+def check_usable(folder: Folder) -> None:
+    if folder.has(checkpoints.RUN) or folder.has(snapshot.MANIFEST):
+        raise StorageError(f"{folder} holds a single run. Give the study a folder of its own.")
+    if folder.has(PLAN):
+        read_plan(folder)
+
+
+def write_plan(folder: Folder, about: dict[str, Any], entries: list[dict[str, Any]]) -> None:
+    plan = {"format": FORMAT, "version": VERSION, "about": about, "runs": entries}
+    folder.write(PLAN, json.dumps(plan).encode())
+    folder.sync(PLAN)
+
+
+def write_record(folder: Folder, key: str, record: dict[str, Any]) -> None:
+    """The maps go first and apart: they are large, and only a report reads them."""
+    if maps := record.pop("maps", None):
+        (folder / "maps").write(f"{key}.json", json.dumps(maps).encode())
+    (folder / "runs").write(f"{key}.json", json.dumps(record).encode())
+
+
+def _read(folder: Folder, key: str, needed: set[str]) -> dict[str, Any] | None:
+    try:
+        stored = json.loads(folder.read(f"{key}.json"))
+        if stored.keys() >= needed:
+            return stored
+    except (ValueError, AttributeError):
+        pass
+    warnings.warn(f"{folder / key}.json is damaged, and counts as missing.", stacklevel=2)
+    return None
+
+
+def read_records(folder: Folder, keys: list[str]) -> dict[str, dict[str, Any]]:
+    runs = folder / "runs"
+    there = set(runs.names())
+    needed = {"row", "iterations", "fingerprint"}
+    found = {key: _read(runs, key, needed) for key in keys if f"{key}.json" in there}
+    return {key: record for key, record in found.items() if record}
+
+
+def read_maps(folder: Folder, key: str) -> dict[str, Any] | None:
+    maps = folder / "maps"
+    return _read(maps, key, {"planes"}) if maps.has(f"{key}.json") else None
+
+
+def write_tables(folder: Folder, runs: pa.Table, iterations: pa.Table) -> None:
+    for name, table in (("runs.parquet", runs), ("iterations.parquet", iterations)):
+        sink = pa.BufferOutputStream()
+        pq.write_table(table, sink)
+        folder.write(name, sink.getvalue())
+
+
+def load_study(path: Location) -> Results:
+    """Read a study's folder, even while it runs or after it was cut short. It runs no code."""
+    folder = Folder.at(path)
+    if not folder.has(PLAN):
+        raise StorageError(
+            f"{folder} holds no study. Give the `out` of `sweep` or `distampi study`."
+        )
+    plan = read_plan(folder)
+    records = read_records(folder, [entry["run"] for entry in plan["runs"]])
+    return Results(*tables(plan["runs"], records), plan["about"])

@@ -1,0 +1,87 @@
+"""A study's two tables: a row per run, and a row per iteration. docs/studies.md explains them."""
+
+import json
+import math
+from typing import Any
+
+import pyarrow as pa
+
+#: The parts of a run's time, as its history names them.
+PHASES = ("setup", "simulate", "pass", "head")
+_WHOLE, _REAL, _TEXT = pa.int64(), pa.float64(), pa.string()
+
+_WHICH = {"n": _WHOLE, "seed": _WHOLE, "series": _TEXT, "run": _TEXT}
+_MEASURED = {
+    "sup_error": _REAL,
+    "l2_error": _REAL,
+    "policy_loss": _REAL,
+    "policy_loss_stderr": _REAL,
+    "mean_policy_loss": _REAL,
+    "one_step_error": _REAL,
+    "one_step_stderr": _REAL,
+    "simulator_steps": _WHOLE,
+    "seconds": _REAL,
+}
+RUNS = {
+    **_WHICH,
+    "status": _TEXT,
+    "reason": _TEXT,
+    **_MEASURED,
+    **{f"{phase}_seconds": _REAL for phase in (*PHASES, "measure")},
+    "truth": _TEXT,
+    "reference_n": _WHOLE,
+    "gamma": _REAL,
+    "reward_max": _REAL,
+    "theory_slope": _REAL,
+    "held_back": _TEXT,
+    "used_iterations": _WHOLE,
+    "used_m": _REAL,
+    "used_ridge": _REAL,
+    "used_basis": _TEXT,
+    "used_basis_size": _WHOLE,
+    "used_tolerance": _REAL,
+    "used_threads": _WHOLE,
+    "settings": _TEXT,
+}
+ITERATIONS = {**_WHICH, "iteration": _WHOLE, **_MEASURED, "theorem_5_bound": _REAL}
+_FORMAT = {"distampi": json.dumps({"format": "distampi-study", "version": 1})}
+
+
+def _swept(values: list[Any]) -> pa.Array:
+    try:
+        return pa.array(values)
+    except (pa.ArrowInvalid, pa.ArrowTypeError):  # such as a ridge that is a number or a rule
+        return pa.array([None if value is None else str(value) for value in values])
+
+
+def _table(rows: list[dict[str, Any]], swept: list[str], columns: dict[str, Any]) -> pa.Table:
+    arrays = {name: _swept([row["values"][name] for row in rows]) for name in swept}
+    for name, kind in columns.items():
+        cells = pa.array([row.get(name) for row in rows], _TEXT if name == "used_m" else kind)
+        arrays[name] = cells.cast(kind)  # JSON has no infinity, so m is stored as text
+    return pa.table(arrays, metadata=_FORMAT)
+
+
+def theorem_5_bound(gamma: float, reward_max: float, one_step_error: float, k: int) -> float:
+    """Equation 10, given the largest one-step error of the first k iterations."""
+    return (2 * gamma * one_step_error + 4 * gamma**k * reward_max) / (1 - gamma) ** 2
+
+
+def tables(
+    entries: list[dict[str, Any]], records: dict[str, dict[str, Any]]
+) -> tuple[pa.Table, pa.Table]:
+    """Join what was planned with what was measured. A run not yet done is "missing"."""
+    runs, iterations = [], []
+    for entry in entries:
+        record = records.get(entry["run"], {"row": {"status": "missing"}, "iterations": []})
+        runs.append(record["row"] | entry)
+        worst = -math.inf
+        for row in record["iterations"]:
+            iterations.append(row | entry)
+            if "one_step_error" in row:
+                worst = max(worst, row["one_step_error"])
+                iterations[-1]["theorem_5_bound"] = theorem_5_bound(
+                    entry["gamma"], row["reward_max"], worst, row["iteration"]
+                )
+    swept = list(entries[0]["values"])
+    return _table(runs, swept, RUNS), _table(iterations, swept, ITERATIONS)
