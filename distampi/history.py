@@ -20,6 +20,7 @@ SCHEMA = pa.schema(
         "change": _REAL,
         "noise": _REAL,
         "statistical_error": _REAL,
+        "level_error": _REAL,
         "q_min": _REAL,
         "q_max": _REAL,
         "outside": _REAL,

@@ -6,10 +6,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import tomli_w
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from distampi import truth
+from distampi.diagnostics import Diagnosis
 from distampi.games import exploitability
 from distampi.method import AMPI
 from distampi.solution import Solution
@@ -68,6 +70,27 @@ def _corner(problem: Any, solution: Solution) -> dict[str, str]:
     found = solution.value(corner)[0]
     off = f", off by {abs(found / exact - 1):.2%}" if exact else ""
     return {f"V({', '.join(f'{x:g}' for x in corner[0])})": f"{found:.6g} (exact {exact:.6g}{off})"}
+
+
+def as_config(solution: Solution) -> str:
+    """The settings of the last fit, as TOML to paste into a config. Listed centres are left out."""
+    chosen = {name: solution.settings[name] for name in ("ridge", "evaluation", "kernel", "basis")}
+    chosen["basis"] = {k: v for k, v in chosen["basis"].items() if not isinstance(v, np.ndarray)}
+    return "# The settings that were used:\n" + tomli_w.dumps({"method": chosen})
+
+
+def diagnosis(found: Diagnosis) -> dict[str, str]:
+    low, high = found.return_interval
+    state = ", ".join(f"{x:.4g}" for x in found.residual_state)
+    return {
+        "Bellman residual": f"{found.residual:.3g} ± {found.residual_error:.2g}, at the state "
+        f"({state}) and the action {np.round(found.residual_action, 4).tolist()}",
+        "error estimate": f"{found.error_estimate:.3g}",
+        "error bound": f"{found.error_bound:.3g} (statistical, not a proof)",
+        "policy loss bound": f"{found.policy_loss_bound:.3g}",
+        "return": f"{found.policy_return:.5g} (95% interval {low:.5g} to {high:.5g})",
+        "coverage": f"{found.coverage:.1%} of the visited states",
+    }
 
 
 def show(lines: dict[str, str]) -> None:

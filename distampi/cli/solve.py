@@ -19,17 +19,21 @@ def solve(
     from distampi import ampi
     from distampi.cli import display
     from distampi.config import Config
+    from distampi.diagnostics import diagnose
 
     settings = Config.read(config)
-    problem = settings.source()
+    problem, cluster = settings.source(), settings.cluster_with(workers, address)
     with display.progress(settings.method) as report:
         solution = ampi.solve(
             problem,
             settings.method,
             seed=settings.seed,
-            cluster=settings.cluster_with(workers, address),
+            cluster=cluster,
             out=out,
             keep_rollouts=settings.keep_rollouts,
             callback=report,
         )
     display.show(display.summary(problem, solution))
+    print(f"\n{display.as_config(solution)}", flush=True)
+    found = diagnose(problem, solution, seed=settings.seed, cluster=cluster)
+    display.show(display.diagnosis(found))

@@ -44,6 +44,19 @@ class Grid(Spec):
     tolerance: PositiveFloat | None = None
 
 
+def _spectrum(kernel: Kernel, dim: int) -> tuple[Array, Array]:
+    """Frequencies in the kernel's own scale, and the variance of a mode of the cube at each."""
+    frequency = np.geomspace(1e-2, 1e6, 1600)
+    return frequency, kernel.spectrum(frequency**2, dim) / np.maximum(kernel.scales(dim), 1).prod()
+
+
+def ridge_for(kernel: Kernel, dim: int, freedom: float) -> float:
+    """The λ that leaves a fit on the unit cube about so many degrees of freedom."""
+    frequency, spectrum = _spectrum(kernel, dim)
+    ball = math.pi ** (dim / 2) / math.gamma(dim / 2 + 1) * (frequency / (2 * math.pi)) ** dim
+    return float(np.interp(freedom, ball * np.maximum(kernel.scales(dim), 1).prod(), spectrum))
+
+
 def resolution(kernel: Kernel, dim: int, ridge: float, n: float) -> tuple[int, ...]:
     """The cells per axis that make the grid's error negligible. `ridge` and `n` are per action.
 
@@ -51,9 +64,7 @@ def resolution(kernel: Kernel, dim: int, ridge: float, n: float) -> tuple[int, .
     arrives there with the variance θ²/n, and a signal that the kernel expects with θ²·S. Splines
     miss a known share of each frequency, and all of those past their Nyquist frequency.
     """
-    scales = kernel.scales(dim)
-    frequency = np.geomspace(1e-2, 1e6, 1600)
-    spectrum = kernel.spectrum(frequency**2, dim) / np.prod(np.maximum(scales, 1.0))
+    scales, (frequency, spectrum) = kernel.scales(dim), _spectrum(kernel, dim)
     noise = (spectrum / (spectrum + ridge)) ** 2 * frequency**dim
     both = noise * (1 + spectrum * max(1 / ridge, n))
     for nyquist in frequency[400::4]:

@@ -13,6 +13,8 @@ from distampi.spaces import Array
 _TRUSTED_DROP = 1e-4
 #: The steps after which the preconditioner counts as too poor.
 _PATIENCE = 25
+#: The share of Q that rounding may leave unresolved, where the system is nearly singular.
+_STUCK = 1e-6
 
 
 class Residual(NamedTuple):
@@ -31,6 +33,8 @@ class Iterate:
     mean: float = 0.0
     mean_square: float = 0.0
     energy: float = 0.0
+    #: The squared error of the weights when the residual was last computed afresh.
+    checked: float = math.inf
 
 
 def descend(
@@ -49,11 +53,18 @@ def descend(
     if not math.isfinite(at.mean_square):
         raise DivergenceError("The targets overflowed. Scale the rewards down.")
     pull = basis.ridge * basis.penalty(at.weights)
+    at.energy = inner(at.weights, pull) / basis.ridge
     objective = at.mean_square + inner(at.weights, pull)
     residual = gradient - pull
     direction = step = precondition(residual)
     first = size = inner(residual, step)
-    shortest = 1.0
+    stuck, at.checked, shortest = first > at.checked / 4, first, 1.0
+    if (
+        stuck
+        and basis.features.precision == "float64"
+        and first < _STUCK**2 * (at.energy + offset**2)
+    ):
+        return "solved"  # as far as float64 can tell
     for count in range(_PATIENCE):
         at.energy = inner(at.weights, pull) / basis.ridge
         at.mean_square = objective - basis.ridge * at.energy

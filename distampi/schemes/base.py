@@ -13,6 +13,7 @@ from distampi.bellman.policy import Policy
 from distampi.data.source import Source, generator
 from distampi.errors import DivergenceError
 from distampi.evaluation import Evaluation, Rollout
+from distampi.evaluation.level import Level
 from distampi.method import AMPI
 from distampi.rkhs.actions import OneHot
 from distampi.rkhs.basis import Basis, Fit, Precision
@@ -23,6 +24,7 @@ from distampi.schemes.settling import Settling
 from distampi.solution import Solution, Status
 from distampi.spaces import Array
 from distampi.tuning.building import build, check_capacity, check_memory
+from distampi.tuning.costs import action_count
 
 PROBES = 2048
 #: A sup norm of noise is about this many times its root mean square, at most.
@@ -52,6 +54,8 @@ class State:
     #: The largest |Q₀| at the probes.
     start: float = 0.0
     converged: bool = False
+    #: The standard deviation that noise leaves in the level of Q.
+    level_error: float = 0.0
     guard: dict[str, Any] = field(default_factory=dict)
     settling: dict[str, Any] = field(default_factory=dict)
 
@@ -101,7 +105,7 @@ class Scheme(ABC):
         return self.context.method.iterations or 200 + math.ceil(20 / (1 - self.domain.gamma))
 
     @property
-    def evaluation(self) -> Evaluation:
+    def evaluation(self) -> Evaluation | Level:
         assert self.used.evaluation is not None
         return Rollout(steps=1) if self.guard.owed else self.used.evaluation
 
@@ -141,6 +145,16 @@ class Scheme(ABC):
         lengths = (1.0, horizon) if self.state.ends else (horizon,)
         return min((low + down) * h for h in lengths), max((high + up) * h for h in lengths)
 
+    def level_noise(self, fit: Fit, discount: float) -> tuple[float, float]:
+        """The noise that one fit adds to the level of Q, and the share that the next one keeps.
+
+        Only the samples where the policy goes count: one action's, in part of the states.
+        """
+        steps = self.evaluation.horizon
+        useful = self.n / (1.5 * max(action_count(self.domain), 2))
+        single = fit.noise / math.sqrt(useful)
+        return (single / (1 - discount) if steps == math.inf else single), discount**steps
+
     def observe(self, tally: Tally) -> None:
         state = self.state
         seen = [*state.rewards, tally.lowest_reward, tally.highest_reward]
@@ -156,7 +170,8 @@ class Scheme(ABC):
         state.iteration += 1
         state.precision = "float64" if self.basis.features.precision == "float64" else "float32"
         size = float(np.abs(after - before).max())
-        guarded = isinstance(self.backup, Minimax) and (steps > 1 or self.guard.owed)
+        long = steps > 1 and not isinstance(self.evaluation, Level)
+        guarded = isinstance(self.backup, Minimax) and (long or self.guard.owed)
         noise = PEAK * fit.statistical_error
         if not guarded or self.guard.admits(size, noise, self.domain.gamma, steps):
             self._watch(after)
@@ -164,7 +179,12 @@ class Scheme(ABC):
                 state.earlier = state.q + state.earlier if state.earlier else state.q
             self.advance(fit, after - before, tally)
         state.guard = asdict(self.guard)
-        return {"change": size, "q_min": float(after.min()), "q_max": float(after.max())}
+        return {
+            "change": size,
+            "q_min": float(after.min()),
+            "q_max": float(after.max()),
+            "level_error": state.level_error,
+        }
 
     def _watch(self, values: Array) -> None:
         low, high = self.value_range(*(self.domain.reward_range or self.state.rewards))

@@ -2,7 +2,7 @@
 
 It climbs a ladder of sample sizes, eight times larger each, and leaves a rung when noise is all
 that still moves Q. On the top rung it averages the iterates until their mean is clearly better
-than any single one.
+than any single one. Over a long horizon, a last iteration sets the level of Q.
 """
 
 import math
@@ -15,6 +15,8 @@ from distampi.batch import Tally
 from distampi.bellman.backups import MirrorDescent
 from distampi.bellman.policy import Policy
 from distampi.data.source import Fixed, generator
+from distampi.evaluation import Evaluation
+from distampi.evaluation.level import Level
 from distampi.rkhs.actions import OneHot
 from distampi.rkhs.basis import Fit
 from distampi.rkhs.function import GivenQ, QFunction
@@ -33,7 +35,8 @@ _RUNG = 8
 #: The fits that λ is chosen to suit together, on the top rung.
 _POOLED = 4
 #: Iterations without progress, after which the extrapolation's horizon is cut.
-_PATIENCE = 3
+_PATIENCE = 2
+_FEWEST_ROLLOUTS = 1024
 
 
 @dataclass
@@ -53,8 +56,8 @@ class FrugalState(State):
     #: The iterations on the top rung, and a running mean of how far their fits moved Q.
     averaged: int = 0
     typical_change: float = 0.0
-    #: The standard error, in sup norm, that was last estimated for the mean.
-    error: float | None = None
+    #: The long rollouts for the last iteration, once the averaging is over.
+    rollouts: int = 0
 
 
 class Frugal(Scheme):
@@ -75,7 +78,7 @@ class Frugal(Scheme):
 
     @property
     def n(self) -> int:
-        return math.ceil(self.context.method.n / _RUNG**self.state.rung)
+        return self.state.rollouts or math.ceil(self.context.method.n / _RUNG**self.state.rung)
 
     @property
     def limit(self) -> int:
@@ -123,17 +126,22 @@ class Frugal(Scheme):
         """Revise the settings if they are stale, and build their basis if it is not there."""
         state, tuner = self.state, self._tuner
         left = self.limit - state.iteration
-        if left <= max(self.limit // 3, min(self.limit, 2)) and (state.learning or state.rung):
+        if left <= max(self.limit // 3, 2) and (state.learning or state.rung):
             state.stale |= state.learning  # a short run must still end on the top rung
             self._climb(0)
         if state.stale:
             tuner.study(self.policy if state.q else self._first_policy())
-            state.stale, state.choices = False, vars(tuner.choices)
-            self._built = False
+            state.stale = self._built = False
         if self._built:
             return
-        used = tuner.settings(self.n, 1 if state.learning or state.rung else _POOLED)
-        if used != getattr(self, "used", None):
+        used = tuner.settings(
+            math.ceil(self.context.method.n / _RUNG**state.rung),
+            1 if state.learning or state.rung else _POOLED,
+        )
+        current = getattr(self, "used", None)
+        if current and used == current.replace(evaluation=used.evaluation):
+            self.used = used
+        else:
             self.adopt(used)
             self._extrapolation = None
             self._carry_over()
@@ -169,15 +177,21 @@ class Frugal(Scheme):
 
     def advance(self, fit: Fit, change: Array, tally: Tally) -> None:
         state, before = self.state, self.policy
+        if state.rollouts:
+            state.q, state.level_error, state.converged = fit.q, fit.statistical_error, True
+            return
         self._mind_progress(rms(change - change.mean()), fit)
         proposal = self._extrapolated(before, fit, change)
         if state.learning or state.rung:
             state.q = proposal
+            single, leak = self.level_noise(fit, self.domain.gamma)
+            state.level_error = single / (1 - leak)
             self._mind_rung(fit)
         else:  # half a step keeps the policy's noise down, and breaks cycles of length two
             state.q = blend(state.q if state.averaged else None, proposal, 0.5)
             self._mind_average(proposal, fit, change)
         state.settling, state.average = vars(self._settling), vars(self._average)
+        state.choices = vars(self._tuner.choices)
 
     @property
     def _extrapolates(self) -> bool:
@@ -207,7 +221,10 @@ class Frugal(Scheme):
         return replace(fit.q, offset=fit.q.offset + leak / (1 - leak) * float(change.mean()))
 
     def _mind_progress(self, change: float, fit: Fit) -> None:
-        """Like policy iteration, the extrapolation can cycle. Then shorten its horizon."""
+        """Like policy iteration, the extrapolation can cycle. Then shorten its horizon.
+
+        If that is not enough, do without it, and take longer steps where those are safe.
+        """
         state = self.state
         if state.least_change is None or change < max(
             0.9 * state.least_change, 4 * fit.statistical_error
@@ -215,10 +232,16 @@ class Frugal(Scheme):
             state.least_change, state.stalls = change, 0
             return
         state.stalls += 1
-        if state.stalls >= _PATIENCE and self._extrapolates:
-            lost = 1 - self.domain.gamma * state.damping
-            state.damping = max(0.0, (1 - 4 * lost) / self.domain.gamma) * (lost < 0.15)
-            state.least_change, state.stalls = None, 0
+        if state.stalls < _PATIENCE + 3 * self._window:
+            return
+        lost = 1 - self.domain.gamma * state.damping
+        if self._extrapolates and lost < 0.04:
+            state.damping = (1 - 4 * lost) / self.domain.gamma
+        elif self._tuner.lengthen():
+            self._built = False
+        else:
+            state.damping = 0.0
+        state.least_change, state.stalls = None, 0
 
     def _mind_rung(self, fit: Fit) -> None:
         state, now = self.state, self.at_probes(self.start)
@@ -226,7 +249,7 @@ class Frugal(Scheme):
         if self._settling.settled(now - now.mean() * (not state.ends), noise, self._window):
             if not state.learning:
                 self._tuner.learn(self.basis, fit)
-            state.stale, state.choices = state.learning, vars(self._tuner.choices)
+            state.stale = state.learning
             self._climb(max(state.rung - 1, 0))
         elif state.learning and state.iteration in (1, 4, 16, 64):  # Q is still taking shape
             state.stale = True
@@ -242,25 +265,44 @@ class Frugal(Scheme):
 
     def _mind_average(self, proposal: QFunction, fit: Fit, change: Array) -> None:
         """Stop when the mean's error is half of what a single fit moves Q by."""
-        state = self.state
+        state, levels = self.state, self._levels
         state.averaged += 1
         size = float(np.abs(change).max())  # the first still shows the noise of the rung below
         state.typical_change += (size - state.typical_change) / min(max(state.averaged - 1, 1), 8)
-        error = self._average.add(proposal, self.at_probes, 2 * self._window)
-        if error is None:
-            return
-        # The level of Q has only one degree of freedom, so the gap above can miss its error.
-        leak = float(self._tuner.sketch.discounts.mean()) ** (
-            1 if self._steps == math.inf else self._steps
-        )
-        single = fit.noise / math.sqrt(self.n)
-        level = single / math.sqrt(self._average.count) / (1 - leak)
-        plain = single / math.sqrt(1 - leak**2)  # where the printed algorithm would leave it
+
+        def at(q: QFunction) -> Array:
+            values = self.at_probes(q)
+            return values - levels * values.mean()
+
+        error = self._average.add(proposal, at, 2 * self._window)
+        # The level has only one degree of freedom, so its error is computed and not observed.
+        single, leak = self.level_noise(fit, float(self._tuner.sketch.discounts.mean()))
+        state.level_error = single / (1 - leak) / math.sqrt(self._average.count)
         floor = self._floor(fit, self.at_probes(proposal))
-        goal, calm = (
-            state.typical_change / 2 + floor,
-            rms(change) <= 6 * fit.statistical_error + 2 * floor,
-        )
-        state.error = max(error, level)
-        level_goal = max(0.65 * state.typical_change + floor, 0.8 * plain)
-        state.converged = calm and level <= level_goal and error <= max(goal, 2 * level_goal)
+        if error is None or rms(change) > 6 * fit.statistical_error + 2 * floor:
+            return
+        goal = state.typical_change / 2 + floor
+        level_goal = max(goal, single / math.sqrt(1 - leak**2))  # the printed algorithm's
+        if not levels:
+            state.converged = state.level_error <= level_goal and error <= 2 * level_goal
+        elif error <= goal:
+            steps = (fit.noise / (1 - leak) / level_goal) ** 2
+            state.q, self._average = self._average.mean, Average()
+            state.rollouts = int(min(max(steps / self._long, _FEWEST_ROLLOUTS), self.n - 1))
+
+    @property
+    def _levels(self) -> bool:
+        """Whether the level of Q is left to a last iteration of long rollouts."""
+        state, method = self.state, self.context.method
+        free = method.evaluation is None and not isinstance(self.backup, MirrorDescent)
+        return free and not state.ends and self._long >= 6 and state.iteration < self.limit
+
+    @property
+    def _long(self) -> int:
+        return min(math.ceil(half_life(self.domain.gamma, 1)), 100_000)
+
+    @property
+    def evaluation(self) -> Evaluation | Level:
+        if self.state.rollouts:
+            return Level(steps=self._long, gamma=self.domain.gamma)
+        return super().evaluation

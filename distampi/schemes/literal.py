@@ -1,5 +1,6 @@
 """The paper's iteration as printed: n fresh samples, one fit, and that fit is the next Q."""
 
+import math
 from typing import Any
 
 from distampi.batch import Tally
@@ -40,5 +41,8 @@ class Literal(Scheme):
         all_end = tally.terminated == tally.samples
         window = 0 if all_end else half_life(self.domain.gamma, self.evaluation.horizon)
         settled = self._settling.settled(now, noise, window)
+        discount = self.domain.gamma * (1 - tally.terminated / tally.steps)
+        single, leak = self.level_noise(fit, discount)
+        state.level_error = math.hypot(single, leak * state.level_error)
         state.q, state.settling = fit.q, vars(self._settling)
         state.converged = (state.converged or settled) and rms(change) <= 4 * noise

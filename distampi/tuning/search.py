@@ -19,11 +19,10 @@ from distampi.spaces import Array, Box, Domain
 _RIDGES = np.geomspace(1e-12, 1, 49)
 #: The range of length scales. An axis at the top is as good as ignored.
 _SHORTEST, _LONGEST = 0.02, 32.0
-#: At least one length scale stays below this. Beyond it the fit is the same, but needs a tiny λ.
-_LONGEST_ACTIVE = 2.0
 _MOST_GROUPS, _MOST_TRIALS = 6, 48
 #: A smaller gain in the loss than this is luck.
 _MARGIN = 2.0
+_BLIND = 1e9
 
 
 class Trial(NamedTuple):
@@ -83,8 +82,18 @@ class Search:
         ratio, error = float(ratios[likeliest, 0]), float(errors[likeliest] * targets.var())
         weights = np.stack([whiten @ (turn @ (moment / (s + ratio))) for s, turn, moment in parts])
         each = freedom[likeliest] / len(self._groups)
+        # With every centre in use, what is left is detail that they cannot show. A rough kernel
+        # finds it once it has more; the Gaussian never does.
+        blind = (
+            kernel.smoothness == math.inf and each > 0.6 * self.size and errors[likeliest] > 1e-8
+        )
         return Trial(
-            kernel, float(losses[likeliest]), error, ratio, each, self._slopes(features, weights)
+            kernel,
+            float(losses[likeliest]) + _BLIND * blind,
+            error,
+            ratio,
+            each,
+            self._slopes(features, weights),
         )
 
     def _slopes(self, features: KernelFeatures, weights: Array) -> Array:
@@ -92,8 +101,13 @@ class Search:
         steps = 0.01 * np.diag(self._box.width)
         return np.array([np.mean((evaluate(some + h) - evaluate(some - h)) ** 2) for h in steps])
 
-    def improve(self, start: Kernel, targets: Array, *, scales: bool, orders: list[float]) -> Trial:
-        """A pattern search from `start`, over the length scales if asked, and these values of ν."""
+    def improve(
+        self, start: Kernel, targets: Array, *, scales: bool, orders: list[float], caution: float
+    ) -> Trial:
+        """A pattern search from `start`, over the length scales if asked, and these values of ν.
+
+        A smoother kernel must gain `caution` more: it may miss what only a larger sample shows.
+        """
         trials: dict[Kernel, Trial] = {}
 
         def attempt(kernel: Kernel) -> Trial:
@@ -102,12 +116,17 @@ class Search:
             return trials[kernel]
 
         best, moved = attempt(start), True
+        if orders and best.loss > _BLIND / 2:
+            best = attempt(Matern(nu=2.5, lengthscale=start.lengthscale))
         while moved and len(trials) < _MOST_TRIALS:
             moved = False
             for move in range(len(list(self._moves(best, scales, orders)))):
                 while len(trials) < _MOST_TRIALS:  # go on for as long as this move pays
                     found = attempt(list(self._moves(best, scales, orders))[move])
-                    if found.loss > best.loss - max(_MARGIN, 0.05 * best.freedom):
+                    margin = max(_MARGIN, 0.05 * best.freedom)
+                    if found.kernel.smoothness > best.kernel.smoothness:
+                        margin += caution
+                    if found.loss > best.loss - margin:
                         break
                     best, moved = found, True
         return best
@@ -134,5 +153,8 @@ class Search:
 
 
 def _scaled(kernel: Kernel, lengths: Array) -> Kernel:
-    lengths = np.clip(lengths * min(1, _LONGEST_ACTIVE / lengths.min()), _SHORTEST, _LONGEST)
+    """Not all length scales may be long: the fit would be the same, but would need a tiny λ."""
+    lengths = np.clip(
+        lengths * min(1, max(1, 0.6 * math.sqrt(len(lengths))) / lengths.min()), _SHORTEST, _LONGEST
+    )
     return kernel.replace(lengthscale=[float(f"{length:.2g}") for length in lengths])

@@ -14,6 +14,7 @@ from distampi.data.source import Source, generator
 from distampi.evaluation import Rollout
 from distampi.method import AMPI, needs_grid
 from distampi.rkhs.basis import Basis, Fit
+from distampi.rkhs.grid import MOST_AXES, ridge_for
 from distampi.rkhs.kernels import CLOSED_FORMS, Kernel, Matern
 from distampi.spaces import Box
 from distampi.tuning import rules
@@ -26,6 +27,8 @@ _TWINS = 1024
 _QUIET = 0.25
 #: Centres for each degree of freedom.
 _SPARE = 5
+#: The fewest samples for each of them.
+_SAMPLES_EACH = 12
 _LEAST_RIDGE = 1e-12
 
 
@@ -40,6 +43,8 @@ class Choices:
     freedom: float = 16.0
     at_ridge: float = 1e-5
     deterministic: bool = False
+    #: m. Noise grows with it, so it stays at 1 for as long as the extrapolation copes.
+    steps: int = 1
 
 
 def sketch_size(source: Source, n: int) -> int:
@@ -82,7 +87,8 @@ class Tuner:
         free = given is None or (isinstance(given, Matern) and given.nu is None)
         orders = [nu for nu in CLOSED_FORMS if free and (given is None or nu < math.inf)]
         scales = given is None or given.lengthscale is None
-        found = self._search.improve(start, targets, scales=scales, orders=orders)
+        caution = 2 * math.log(self._method.n / self.sketch.n)
+        found = self._search.improve(start, targets, scales=scales, orders=orders, caution=caution)
         chosen = found.kernel if free else self.kernel.replace(lengthscale=found.kernel.lengthscale)
         choices.kernel = chosen.model_dump(mode="json")
         choices.ratio, choices.freedom = found.ratio, float(found.freedom)
@@ -101,27 +107,36 @@ class Tuner:
         blocks = max(1, np.sum(shares > 10 * basis.ridge) / 2) if continuous else len(shares)
         choices.freedom, choices.at_ridge = float(basis.freedom / blocks), basis.ridge
 
+    def lengthen(self) -> bool:
+        """Raise m, if it was left out and the error is not noise. Say whether it did.
+
+        Each fit then adds its error again, and longer steps mean fewer fits within a horizon.
+        """
+        choices, given = self.choices, self._method.evaluation
+        wanted = min(max(3 * choices.steps, math.ceil(0.08 / (1 - self._domain.gamma))), 64)
+        free = given is None or getattr(given, "steps", 1) is None
+        if not (free and choices.deterministic) or wanted * (1 - self._domain.gamma) > 0.5:
+            return False
+        changed, choices.steps = wanted > choices.steps, wanted
+        return changed
+
     def settings(self, n: int, pooled: int) -> AMPI:
         """Complete settings for fits to n samples each, of which `pooled` will be averaged."""
         method, domain, choices, kernel = self._method, self._domain, self.choices, self.kernel
-        ridge = float(f"{max(choices.ratio / (n * pooled), _LEAST_RIDGE):.2g}")
+        dim, count = domain.states.dim, action_count(domain)
+        ridge = max(choices.ratio / (n * pooled), _LEAST_RIDGE)
+        if dim <= MOST_AXES:  # without noise, a grid would grow until it interpolated the samples
+            lengths = kernel.lengthscales(rules.kernel_axes(domain))[:dim]
+            freedom = min(n / count / _SAMPLES_EACH, 20 * n ** (1 / 3))
+            ridge = max(ridge, ridge_for(kernel.replace(lengthscale=lengths), dim, freedom) / count)
+        ridge = float(f"{ridge:.2g}")
         if method.ridge:
             ridge = rules.ridge(method, domain, kernel.smoothness, method.n)
-        dim = domain.states.dim
         growth = (choices.at_ridge / ridge) ** (dim / (2 * min(kernel.smoothness, 6) + dim))
         most = min(2 * rules.centers(domain, n), n / (4 * action_count(domain)), rules.MOST_CENTERS)
         size = int(max(2, min(_SPARE * choices.freedom * growth + 32, most)))
         evaluation = method.evaluation or Rollout()
         if getattr(evaluation, "steps", 1) is None:
-            evaluation = evaluation.replace(steps=self._steps())
+            evaluation = evaluation.replace(steps=choices.steps)
         chosen = method.replace(evaluation=evaluation, kernel=kernel, ridge=ridge)
         return rules.completed(chosen, domain, n, size, self._density)
-
-    def _steps(self) -> int:
-        """m. Noise grows with it, so 1 is best unless the error comes from the basis instead.
-
-        Then each fit adds its error again, and longer steps mean fewer fits within a horizon.
-        """
-        if not self.choices.deterministic:
-            return 1
-        return min(math.ceil(0.12 / (1 - self._domain.gamma)), 32)

@@ -1,0 +1,28 @@
+"""distampi evaluate"""
+
+from typing import Annotated
+
+import typer
+
+from distampi.cli.options import Address, ConfigFile, Workers
+
+
+def evaluate(
+    config: ConfigFile,
+    solution: Annotated[str, typer.Argument(help="A run's folder or URI, or a saved solution.")],
+    samples: Annotated[int | None, typer.Option(help="Simulator steps to spend.")] = None,
+    workers: Workers = None,
+    address: Address = None,
+) -> None:
+    """Say how far a stored solution is from the optimum of the config's problem."""
+    from distampi.cli import display
+    from distampi.config import Config
+    from distampi.diagnostics import diagnose
+    from distampi.solution import load
+
+    settings = Config.read(config)
+    problem, cluster = settings.source(), settings.cluster_with(workers, address)
+    reference = getattr(settings.method.backup, "reference", None)
+    stored = load(solution, problem=problem, reference=reference)
+    found = diagnose(problem, stored, samples=samples, seed=settings.seed, cluster=cluster)
+    display.show(display.diagnosis(found))
