@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 from sklearn.kernel_ridge import KernelRidge
 
 import distampi as da
@@ -140,5 +140,14 @@ def test_a_custom_tau_gives_the_samples_and_the_centres(tmp_path):
 
 def test_a_seed_fixes_the_answer():
     first, again, other = (solve(Drift(), seed=seed).q(PROBES) for seed in (1, 1, 2))
-    assert_array_equal(first, again)
+    assert_allclose(first, again, rtol=0, atol=1e-8)  # threads add their sums in any order
     assert np.abs(first - other).max() > 0.01
+
+
+@pytest.mark.parametrize("tolerance", [0.1, 1e-7])
+def test_exact_targets_are_fitted_where_the_kernel_matrix_is_singular(tolerance):
+    basis, kernel = da.Nystrom(centers=62, tolerance=tolerance), da.Gaussian(lengthscale=0.22)
+    method = literal(n=500, basis=basis, kernel=kernel, ridge=1e-12)
+    wear = 10 * LINE[1:-1]
+    found = solve(da.problems.Replacement(), method).q(wear)
+    assert_allclose(found, np.hstack([-4 * wear, np.full_like(wear, -30)]), atol=0.01)

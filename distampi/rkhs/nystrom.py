@@ -15,7 +15,7 @@ from distampi.rkhs.actions import ActionFeatures
 from distampi.rkhs.basis import Coarse, Fit, Precision, inner, statistical_error
 from distampi.rkhs.features import KernelFeatures
 from distampi.rkhs.function import QFunction
-from distampi.rkhs.preconditioner import FLOAT32_FLOOR, Preconditioner
+from distampi.rkhs.preconditioner import FLOAT32_FLOOR, JITTER, Preconditioner
 from distampi.rkhs.ridge import Iterate, Residual, descend
 from distampi.spaces import Array
 from distampi.spec import Spec
@@ -143,8 +143,9 @@ class NystromBasis:
     def penalty(self, weights: Array) -> Array:
         if not weights.any():
             return np.zeros_like(weights)
-        floor = FLOAT32_FLOOR if self.features.precision == "float32" else 0.0
-        return self._at_centers(weights) + floor / self.ridge * weights
+        narrow = self.features.precision == "float32"
+        floor = FLOAT32_FLOOR / self.ridge if narrow else JITTER * self.features.size
+        return self._at_centers(weights) + floor * weights
 
     def coarse(self, count: int) -> Coarse:
         """The span of the centres that a pivoted Cholesky factorisation takes first."""

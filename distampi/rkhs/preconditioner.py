@@ -16,6 +16,8 @@ from distampi.spaces import Array
 #: the directions where K is singular.
 FLOAT32_FLOOR = 1e-12
 _EPSILON = float(np.finfo(np.float64).eps)
+#: In float64, so much per centre joins K's diagonal, which rounding may have left indefinite.
+JITTER = 8 * _EPSILON
 _CHUNK = 1024
 
 
@@ -68,7 +70,7 @@ class Preconditioner:
         penalty = exact.matrix(features.centers).T  # symmetric, and now in LAPACK's order
         lower = unwhiten = None
         if features.precision == "float64":
-            penalty[np.diag_indices(size)] += 8 * _EPSILON * size
+            penalty[np.diag_indices(size)] += JITTER * size
             with machine.blas_threads(machine.cores()):
                 lower = cholesky(penalty, lower=True, overwrite_a=True, check_finite=False)
                 unwhiten = solve_triangular(lower, np.eye(size), lower=True, check_finite=False).T
