@@ -124,7 +124,7 @@ class _Watch:
             "held_back": ", ".join(held) or None,
             "used_iterations": solution.history.num_rows,
             **{f"used_{c}": history[c][-1] for c in ("ridge", "basis", "basis_size", "threads")},
-            "used_m": str(history["steps"][-1]).removesuffix(".0"),
+            "used_m": history["steps"][-1],
             "used_tolerance": settings.get("basis", {}).get("tolerance"),
             "settings": json.dumps(settings, default=lambda array: list(np.shape(array))),
         }

@@ -14,7 +14,7 @@ from distampi.spec import suggest
 
 LEAST_SIZES = 3
 _RESAMPLES, _QUANTILES = 4000, (0.025, 0.975)
-#: Between the two largest sizes, a slope below this share of the theory's counts as flat.
+#: A slope below this share of the theory's, overall or between the two largest sizes, is flat.
 _FLAT = 0.6
 #: An error within this factor of where it ends up is mostly statistical.
 _FLOOR = 3.0
@@ -120,9 +120,10 @@ def _fit(series: str, everything: list[Row], metric: str) -> Rate:
     means = _resampled(x, [np.log([row[metric] for row in group]) for group in by_size.values()])
     lines = np.polyfit(x, means.T, 1).T
     last = _interval((means[:, -1] - means[:, -2]) / (x[-1] - x[-2]))
-    flat = last.estimate < _FLAT * theory and last.high < theory
+    slope = _interval(lines[:, 0])
+    flat = any(part.estimate < _FLAT * theory and part.high < theory for part in (slope, last))
     message = _why_flat(rows) if flat else ""
-    return Rate(series, theory, sizes, _interval(lines[:, 0]), flat, message, lines)
+    return Rate(series, theory, sizes, slope, flat, message, lines)
 
 
 def fit_rates(table: pa.Table, metric: str = "sup_error") -> list[Rate]:

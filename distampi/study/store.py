@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 from distampi.data.folder import Folder, Location
 from distampi.errors import StorageError
 from distampi.storage import checkpoints, snapshot
-from distampi.study.table import tables
+from distampi.study.table import FORMAT, VERSION, tables
 
-PLAN, FORMAT, VERSION = "study.json", "distampi-study", 1
+PLAN = "study.json"
 _KEY = re.compile(r"[0-9a-f]{20}")
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distampi.spaces import Array
-from distampi.study.plan import REFERENCE_SEED, Run, describe
+from distampi.study.plan import Run, describe
 from distampi.study.rates import Rate, Row, contraction, fit_rates, grouped
 from distampi.study.store import Results
 
@@ -155,7 +155,7 @@ def forecast(runs: list[Run], done: set[str]) -> Sheet:
     waiting = {run.point.reference_key: run.point for run in runs if run.key not in done}
     for point in waiting.values():
         if point.reference:
-            name = f"reference, n = {point.reference.n:,} (seed {REFERENCE_SEED})"
+            name = f"reference, n = {point.reference.n:,}"
             jobs.append((name, point, point.reference, 1, 0))
     rows, count, total_steps, total = [], 0, 0, 0.0
     for name, point, method, left, stored in jobs:

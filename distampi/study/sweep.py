@@ -155,6 +155,7 @@ class _Work:
 
         code = [thing for point in seconds for thing in (point.problem, *point.method.functions())]
         with packer(self._cluster, code) as tasks:
+            self._cluster = self._cluster.replace(address=None)  # it has been joined
             limit = too_long_to_pack([seconds[run.point] for run in runs], tasks.slots)
             benches = {point: self._bench(point) for point in seconds}
             small = [

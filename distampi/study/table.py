@@ -44,7 +44,8 @@ RUNS = {
     "settings": _TEXT,
 }
 ITERATIONS = {**_WHICH, "iteration": _WHOLE, **_MEASURED, "theorem_5_bound": _REAL}
-_FORMAT = {"distampi": json.dumps({"format": "distampi-study", "version": 1})}
+FORMAT, VERSION = "distampi-study", 1
+_METADATA = {"distampi": json.dumps({"format": FORMAT, "version": VERSION})}
 
 
 def _swept(values: list[Any]) -> pa.Array:
@@ -57,9 +58,8 @@ def _swept(values: list[Any]) -> pa.Array:
 def _table(rows: list[dict[str, Any]], swept: list[str], columns: dict[str, Any]) -> pa.Table:
     arrays = {name: _swept([row["values"][name] for row in rows]) for name in swept}
     for name, kind in columns.items():
-        cells = pa.array([row.get(name) for row in rows], _TEXT if name == "used_m" else kind)
-        arrays[name] = cells.cast(kind)  # JSON has no infinity, so m is stored as text
-    return pa.table(arrays, metadata=_FORMAT)
+        arrays[name] = pa.array([row.get(name) for row in rows], kind)
+    return pa.table(arrays, metadata=_METADATA)
 
 
 def theorem_5_bound(gamma: float, reward_max: float, one_step_error: float, k: int) -> float:
