@@ -47,14 +47,19 @@ class Untouchable:
 
 
 @pytest.mark.parametrize(
-    ("space", "backup", "evaluation"),
-    list(itertools.product(SPACES, BACKUPS, EVALUATIONS)),
+    ("scheme", "space", "backup", "evaluation"),
+    [
+        *itertools.product(["literal"], SPACES, BACKUPS, EVALUATIONS),
+        *itertools.product(["default"], SPACES, BACKUPS, EVALUATIONS[1:4]),
+    ],
     ids=str,
 )
-def test_it_reaches_the_exact_answer_or_refuses(space, backup, evaluation):
+def test_it_reaches_the_exact_answer_or_refuses(scheme, space, backup, evaluation):
     chosen, fixed_point = BACKUPS[backup]
     n = 16_000 if space == "Joint" else 4000  # mixing makes a game's rollouts noisy
     method = literal(8, n=n, iterations=7, backup=chosen, evaluation=evaluation)
+    if scheme == "default":
+        method = da.AMPI(n=n // 2, backup=chosen, evaluation=evaluation)
     problem = Manufactured(dim=1, gamma=0.5, noise=0.05, spread=0.1, level=1, **SPACES[space])
     name = type(evaluation).__name__
     if not documented()[space, backup, name]:

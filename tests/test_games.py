@@ -88,8 +88,9 @@ class Cycling:
 @pytest.mark.parametrize(
     "evaluation", [da.Rollout(steps=1), da.Rollout(steps=20), da.LSTD(), da.BRM()], ids=str
 )
-def test_the_cycling_game_reaches_its_value(evaluation, scale):
-    solution = solve(Cycling(scale), flat(n=8000, iterations=None, evaluation=evaluation))
+@pytest.mark.parametrize("settings", [flat, da.AMPI], ids=["literal", "default"])
+def test_the_cycling_game_reaches_its_value(settings, evaluation, scale):
+    solution = solve(Cycling(scale), settings(n=8000, iterations=None, evaluation=evaluation))
     assert solution.status == "converged"
     assert_allclose(solution.value(LINE) / scale, 8, rtol=0.04)
 

@@ -12,9 +12,11 @@ every_evaluation = pytest.mark.parametrize("evaluation", EVALUATIONS, ids=str)
 
 
 @every_evaluation
-def test_when_every_step_ends_and_pays_one_q_is_one(evaluation):
-    problem = Bandit([1, 1], gamma=0.95, ends=True)
-    solution = solve(problem, literal(iterations=None, evaluation=evaluation, ridge=1e-10))
+@pytest.mark.parametrize(
+    "method", [literal(iterations=None, ridge=1e-10), da.AMPI(n=2000)], ids=["literal", "default"]
+)
+def test_when_every_step_ends_and_pays_one_q_is_one(method, evaluation):
+    solution = solve(Bandit([1, 1], gamma=0.95, ends=True), method.replace(evaluation=evaluation))
     assert solution.status == "converged"
     assert_allclose(solution.q(LINE), 1, atol=1e-3)
 
