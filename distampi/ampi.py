@@ -90,6 +90,7 @@ def _iterate(scheme: Scheme, archive: Folder | None, clock: "_Clock") -> dict[st
     """One turn of Algorithm 1 or 2. Return its row of the history."""
     _, source, pool, seed = scheme.context
     scheme.prepare()
+    extra, scheme.extra_steps = scheme.extra_steps, 0
     basis, evaluation, k = scheme.basis, scheme.evaluation, scheme.state.iteration
     setup = clock.lap()
 
@@ -110,7 +111,7 @@ def _iterate(scheme: Scheme, archive: Folder | None, clock: "_Clock") -> dict[st
         "iteration": k + 1,
         "samples": tally.samples,
         "steps": evaluation.horizon,
-        "simulator_steps": tally.steps + (0 if k else scheme.extra_steps),
+        "simulator_steps": tally.steps + extra,
         "basis": basis.kind,
         "basis_size": basis.features.size,
         "precision": basis.features.precision,

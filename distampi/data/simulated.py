@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from distampi.batch import Batch, Tally
+from distampi.bellman.policy import Policy
 from distampi.bellman.rollouts import roll_out
 from distampi.data.source import Draw, EvenBlocks, Labelling, generator
 from distampi.problems.checker import check
@@ -40,8 +41,10 @@ class Simulated:
         states = box.spread(n, rng) if self.uniform else simulator.states(n, rng)
         return Batch(states, simulator.actions(states, rng))
 
-    def step(self, states: Array, actions: Array, rng: np.random.Generator) -> tuple[Batch, Tally]:
-        return roll_out(self.simulator, None, states, actions, 1, rng)
+    def follow(
+        self, pairs: Batch, rng: np.random.Generator, policy: Policy | None = None, steps: int = 1
+    ) -> tuple[Batch, Tally]:
+        return roll_out(self.simulator, policy, pairs.states, pairs.actions, steps, rng)
 
     def draw(self, seed: int, iteration: int, n: int, labelling: Labelling) -> Draw:
         return _Rollouts(seed, iteration, n, block_size(n), labelling)

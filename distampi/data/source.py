@@ -110,8 +110,10 @@ class Source(Protocol):
     def pilot(self, n: int, rng: np.random.Generator) -> Batch:
         """About n states and actions from τ, for the coordinator's own use."""
 
-    def step(self, states: Array, actions: Array, rng: np.random.Generator) -> tuple[Batch, Tally]:
-        """One transition from each of these pairs, for the coordinator's own use."""
+    def follow(
+        self, pairs: Batch, rng: np.random.Generator, policy: Policy | None = None, steps: int = 1
+    ) -> tuple[Batch, Tally]:
+        """A rollout from each of these pairs, for the coordinator's own use."""
 
     def draw(self, seed: int, iteration: int, n: int, labelling: Labelling) -> Draw:
         """An iteration's samples."""

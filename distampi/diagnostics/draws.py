@@ -26,15 +26,15 @@ def horizon(gamma: float) -> int:
 
 
 class Gaps(NamedTuple):
-    """For each pair, the mean of target − Q over `count` rollouts, and their variance."""
+    """For each pair, the mean of target − Q over some rollouts, and their variance."""
 
     mean: Array
     variance: Array
-    count: int
+    repeats: int
 
     @property
     def error(self) -> Array:
-        return np.sqrt(self.variance / self.count)
+        return np.sqrt(self.variance / self.repeats)
 
 
 @dataclass(frozen=True)

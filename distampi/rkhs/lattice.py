@@ -95,7 +95,7 @@ class Gram:
         self._shape, self._n = (len(stencils), *ones, *nodes), n
         self._stencils = np.ascontiguousarray(stencils).reshape(*self._shape, *ones, *[7] * dim)
         self._padded = np.zeros((len(stencils), *ones, *(count + 6 for count in nodes)))
-        self._inside = self._padded[(..., *[slice(3, -3)] * dim)]
+        self._inside = self._padded[(slice(None),) * (4 - dim) + (slice(3, -3),) * dim]
 
     def __call__(self, coefficients: Array) -> Array:
         out = np.empty(self._shape)

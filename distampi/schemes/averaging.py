@@ -29,7 +29,7 @@ class Average:
     older_count: int = 0
     newer_count: int = 0
     #: How many newer iterates the next comparison waits for.
-    due: int = 2
+    due: int = 3
     #: The last iterate at the probes, and a running mean of the iterates' variance about theirs.
     last: Array | None = None
     scatter: float = 0.0

@@ -33,7 +33,7 @@ from distampi.tuning.tuner import Tuner
 
 _RUNG = 8
 #: The fits that λ is chosen to suit together, on the top rung.
-_POOLED = 4
+_POOLED = 5
 #: Iterations without progress, after which the extrapolation's horizon is cut.
 _PATIENCE = 2
 _FEWEST_ROLLOUTS = 1024
@@ -130,7 +130,7 @@ class Frugal(Scheme):
             state.stale |= state.learning  # a short run must still end on the top rung
             self._climb(0)
         if state.stale:
-            tuner.study(self.policy if state.q else self._first_policy())
+            self.extra_steps += tuner.study(self.policy if state.q else self._first_policy())
             state.stale = self._built = False
         if self._built:
             return
@@ -180,8 +180,8 @@ class Frugal(Scheme):
         if state.rollouts:
             state.q, state.level_error, state.converged = fit.q, fit.statistical_error, True
             return
-        self._mind_progress(rms(change - change.mean()), fit)
         proposal = self._extrapolated(before, fit, change)
+        self._mind_progress(rms(change - change.mean() * (not state.ends)), fit)
         if state.learning or state.rung:
             state.q = proposal
             single, leak = self.level_noise(fit, self.domain.gamma)
@@ -221,13 +221,13 @@ class Frugal(Scheme):
         return replace(fit.q, offset=fit.q.offset + leak / (1 - leak) * float(change.mean()))
 
     def _mind_progress(self, change: float, fit: Fit) -> None:
-        """Like policy iteration, the extrapolation can cycle. Then shorten its horizon.
+        """The extrapolation can cycle, like policy iteration, or miss what is slow to converge.
 
-        If that is not enough, do without it, and take longer steps where those are safe.
+        Then take longer steps where those are safe, and otherwise shorten its horizon.
         """
         state = self.state
         if state.least_change is None or change < max(
-            0.9 * state.least_change, 4 * fit.statistical_error
+            state.least_change / 2, 4 * fit.statistical_error
         ):
             state.least_change, state.stalls = change, 0
             return
@@ -235,17 +235,18 @@ class Frugal(Scheme):
         if state.stalls < _PATIENCE + 3 * self._window:
             return
         lost = 1 - self.domain.gamma * state.damping
-        if self._extrapolates and lost < 0.04:
-            state.damping = (1 - 4 * lost) / self.domain.gamma
-        elif self._tuner.lengthen():
-            self._built = False
+        if self._tuner.lengthen():  # other targets call for another kernel, and a fresh start
+            state.stale, state.learning, state.averaged = True, True, 0
+            self._average, self._settling = Average(), Settling()
         else:
-            state.damping = 0.0
+            state.damping = (1 - 4 * lost) / self.domain.gamma if lost < 0.04 else 0.0
         state.least_change, state.stalls = None, 0
 
     def _mind_rung(self, fit: Fit) -> None:
         state, now = self.state, self.at_probes(self.start)
         noise = 2 * fit.statistical_error + self._floor(fit, now)
+        if state.stale:
+            return
         if self._settling.settled(now - now.mean() * (not state.ends), noise, self._window):
             if not state.learning:
                 self._tuner.learn(self.basis, fit)
@@ -288,7 +289,9 @@ class Frugal(Scheme):
         elif error <= goal:
             steps = (fit.noise / (1 - leak) / level_goal) ** 2
             state.q, self._average = self._average.mean, Average()
-            state.rollouts = int(min(max(steps / self._long, _FEWEST_ROLLOUTS), self.n - 1))
+            # In coarse steps, so that rounding on another cluster draws the same rollouts.
+            octaves = round(2 * math.log2(max(steps / self._long, _FEWEST_ROLLOUTS))) / 2
+            state.rollouts = min(int(2**octaves), self.n - 1)
 
     @property
     def _levels(self) -> bool:

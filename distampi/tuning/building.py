@@ -47,11 +47,12 @@ def _check_grid(spec: Grid, domain: Domain) -> None:
         shrink = min(
             (free / needed) ** (1 / len(cells)), _LONGEST_AXIS / cells.max() if too_long else 1
         )
+        fewer = np.maximum(0.9 * shrink * cells, 1).astype(int).tolist()
         raise TooLargeError(
             f"A grid of {' × '.join(map(str, cells))} cells is too large: it needs "
             f"{machine.size(needed)} of memory, of which {machine.size(free)} are free, and one of "
             f"several axes may have {_LONGEST_AXIS} cells. Use Nystrom; or a larger ridge, a "
-            f"smoother kernel, or Grid(cells={np.maximum(0.9 * shrink * cells, 1).astype(int).tolist()})."
+            f"smoother kernel, or Grid(cells={fewer})."
         )
 
 

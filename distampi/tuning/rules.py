@@ -96,7 +96,10 @@ def grid(given: Grid, domain: Domain, kernel: Kernel, ridge: float, n: int, dens
         raise SettingsError(
             f"Grid.cells has {len(cells)} entries; give one, or one per axis ({dim})."
         )
-    return Grid(cells=np.broadcast_to(cells, dim), tolerance=given.tolerance or _GRID_TOLERANCE)
+    return Grid(
+        cells=tuple(np.broadcast_to(cells, dim).tolist()),
+        tolerance=given.tolerance,
+    )
 
 
 def completed(
@@ -117,7 +120,10 @@ def completed(
     )
     if not (isinstance(given, Nystrom) or grid_obstacle(method, domain)):
         assert isinstance(basis, Nystrom)
-        regular = grid(given or Grid(), domain, chosen, penalty, n, density)
+        regular = given or Grid()
+        if not regular.tolerance:
+            regular = regular.replace(tolerance=_GRID_TOLERANCE if method.literal else _TOLERANCE)
+        regular = grid(regular, domain, chosen, penalty, n, density)
         fits = costs.grid_bytes(regular, domain) < costs.AUTOMATIC_GRID_BYTES
         faster = costs.grid_seconds(regular, domain, n) < costs.nystrom_seconds(basis, domain, n)
         if given or needs_grid(method) or (fits and faster):

@@ -57,10 +57,10 @@ class Tuner:
     def __init__(self, method: AMPI, source: Source, seed: int, stored: dict[str, Any]) -> None:
         """The sketch is a bounded sample of one-step transitions, which the head keeps."""
         self._method, self._source, self._domain = method, source, source.domain
-        rng = generator(seed, "sketch")
-        states, actions = source.pilot(sketch_size(source, method.n), rng)[:2]
-        self.sketch, first = source.step(states, actions, rng)
-        self._twins, second = source.step(states[:_TWINS], actions[:_TWINS], rng)
+        self._seed, rng = seed, generator(seed, "sketch")
+        pairs = source.pilot(sketch_size(source, method.n), rng)
+        self.sketch, first = source.follow(pairs, rng)
+        self._twins, second = source.follow(Batch(*(part[:_TWINS] for part in pairs[:2])), rng)
         self.tally = first + second
         self._density = rules.peak_density(source)
         self._search = Search(self._domain, self.sketch)
@@ -74,12 +74,18 @@ class Tuner:
     def _targets(self, batch: Batch, policy: Policy) -> Any:
         return with_targets(batch, policy, self._source.feasible).targets
 
-    def study(self, policy: Policy) -> None:
-        """Choose the kernel for the backup of this policy's Q, and see how noisy that is."""
-        given, choices = self._method.kernel, self.choices
-        targets = self._targets(self.sketch, policy)
+    def study(self, policy: Policy) -> int:
+        """Choose the kernel for this policy's m-step targets. Return the steps that it simulated."""
+        given, choices, sample, spent = self._method.kernel, self.choices, self.sketch, 0
+        steps = getattr(self._method.evaluation, "steps", None) or choices.steps
+        if steps > 1:
+            sample, tally = self._source.follow(
+                sample, generator(self._seed, "study"), policy, steps
+            )
+            spent = tally.steps
+        targets = self._targets(sample, policy)
         if self.sketch.n < 32 or np.ptp(targets) <= 1e-13 * np.abs(targets).max():
-            return  # nothing to learn from yet, as when rewards are rare or constant
+            return spent  # nothing to learn from yet, as when rewards are rare or constant
         # The search has only the closed forms, so any other ν borrows the nearest one's scales.
         start = self.kernel
         if needs_grid(self._method):
@@ -93,8 +99,10 @@ class Tuner:
         choices.kernel = chosen.model_dump(mode="json")
         choices.ratio, choices.freedom = found.ratio, float(found.freedom)
         choices.at_ridge = found.ratio / self.sketch.n
-        noise = np.var(targets[:_TWINS] - self._targets(self._twins, policy)) / 2
-        choices.deterministic = bool(noise < _QUIET * found.error)
+        if steps == 1:
+            noise = np.var(targets[:_TWINS] - self._targets(self._twins, policy)) / 2
+            choices.deterministic = bool(noise < _QUIET * found.error)
+        return spent
 
     def learn(self, basis: Basis, fit: Fit) -> None:
         """Revise λ from a fit to many more samples than the sketch has, by MacKay's update."""
