@@ -10,10 +10,10 @@ The seed fixes the victims and the delays. Where a kill lands also depends on th
 import argparse
 import itertools
 import logging
+import multiprocessing
 import os
 import random
 import signal
-import subprocess
 import sys
 import tempfile
 import threading
@@ -83,7 +83,7 @@ def runs():
 
 
 def kill_actors(rng, stop):
-    """Kill a worker now and then, and one time in ten all of them. Returns the crews that it hunts."""
+    """Kill a worker now and then, and one time in ten all. Returns the crews that it hunts."""
     from distampi.runtime.ray import pool
 
     crews, hire = [], pool.Crew
@@ -118,15 +118,15 @@ def actors(kills, rng):
 
 def doomed(address, out, name, seed, workers, writes, delay):
     """A driver that kills itself at its nth write of a checkpoint's file, or a while after it."""
-    write, countdown = Folder.write, itertools.count(int(writes), -1)
+    write, countdown = Folder.write, itertools.count(writes, -1)
 
     def die():
         os.kill(os.getpid(), signal.SIGKILL)
 
     def fatal_write(folder, file, data):
         if "checkpoints" in folder.path and next(countdown) == 0:
-            if float(delay):
-                threading.Timer(float(delay), die).start()
+            if delay:
+                threading.Timer(delay, die).start()
             else:  # leave half a file under its real name, as a careless file system would
                 write(folder, file, bytes(data)[: len(data) // 2])
                 die()
@@ -134,24 +134,27 @@ def doomed(address, out, name, seed, workers, writes, delay):
 
     Folder.write = fatal_write
     warnings.simplefilter("ignore")
-    cluster = da.Ray(workers=int(workers), address=address) if int(workers) else da.Local()
-    da.solve(PROBLEM, METHODS[name], seed=int(seed), cluster=cluster, out=out)
+    cluster = da.Ray(workers=workers, address=address) if workers else da.Local()
+    da.solve(PROBLEM, METHODS[name], seed=seed, cluster=cluster, out=out)
 
 
 def drivers(kills, rng):
     """Each new driver has its own number of workers; 0 means threads."""
     row = table("method", "killed in a write", "killed elsewhere", "checkpoints left", "gap")
-    killed = 0
+    killed, forks = 0, multiprocessing.get_context("forkserver")
+    forks.set_forkserver_preload(["distampi.api", "distampi.runtime.ray.pool"])  # quick restarts
     with nodes(2, 1) as address:
         for seed, name in runs():
             with tempfile.TemporaryDirectory() as out:
                 deaths = Counter()
                 while True:
                     delay = rng.choice([0.0, rng.uniform(0.001, 0.3)])
-                    plan = address, out, name, seed, rng.randrange(3), rng.randrange(9), delay
-                    script = "import soak, sys; soak.doomed(*sys.argv[1:])"
-                    command = [sys.executable, "-c", script, *map(str, plan)]
-                    status = subprocess.run(command, cwd=Path(__file__).parent).returncode
+                    workers, writes = rng.choice([0, 0, 1, 2]), rng.randrange(9)
+                    plan = address, out, name, seed, workers, writes, delay
+                    driver = forks.Process(target=doomed, args=plan)
+                    driver.start()
+                    driver.join()
+                    status = driver.exitcode
                     if status == 0:
                         break
                     if status != -signal.SIGKILL:

@@ -99,5 +99,5 @@ def test_a_port_that_is_open_but_silent_does_not_hang(monkeypatch):
     monkeypatch.setattr("distampi.runtime.ray.connection.CONNECT_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as server:
         cluster = da.Ray(address=f"127.0.0.1:{server.getsockname()[1]}")
-        with pytest.raises(da.ClusterError, match="No Ray cluster answers at .*timed out"):
+        with pytest.raises(da.ClusterError, match=r"No Ray cluster answers at .*timed out"):
             da.solve(da.problems.Replacement(), METHOD, cluster=cluster)

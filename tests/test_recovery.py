@@ -87,6 +87,13 @@ def test_an_actor_killed_mid_fit_leaves_no_spill_files(mid_fit, tmp_path):
     eventually(lambda: not list(tmp_path.iterdir()))
 
 
+def test_an_actor_killed_during_the_grids_one_pass(nodes, tmp_path):
+    problem, method = Trapped(tmp_path), METHOD.replace(basis=da.Grid(tolerance=1e-7))
+    solution = da.solve(problem, method, callback=after(1, lambda: problem.arm(signal.SIGKILL)))
+    assert recoveries(solution) == [0, 1, 0]
+    assert_calm(solution, method)
+
+
 def test_every_actor_killed_at_once(mid_fit):
     mid_fit(lambda pool: [os.kill(m.badge.pid, signal.SIGKILL) for m in pool.crew.members])
     solution = da.solve(da.problems.Replacement(), METHOD)
@@ -97,7 +104,7 @@ def test_every_actor_killed_at_once(mid_fit):
 def test_an_actor_frozen_and_thawed(nodes, tmp_path, monkeypatch):
     from distampi.runtime.ray import crew, schedule
 
-    problem, dismiss, kills = Trapped(tmp_path), crew.Crew.dismiss, []
+    problem, dismiss, reasons = Trapped(tmp_path), crew.Crew.dismiss, []
 
     def freeze():  # the limits shrink only now, when the workers have loaded their loops
         monkeypatch.setattr(schedule, "OVERDUE_SECONDS", 5.0)
@@ -105,16 +112,17 @@ def test_an_actor_frozen_and_thawed(nodes, tmp_path, monkeypatch):
 
     def thaw(self, member, reason):
         """It wakes just as it is given up, and finishes the block that is being redone."""
-        monkeypatch.setattr(schedule, "OVERDUE_SECONDS", 60.0)
-        kills.append((member.badge.pid, reason))
-        os.kill(member.badge.pid, signal.SIGCONT)
-        crew.outcome(member.handle.ping.remote())
+        if member.badge.pid == problem.victim():
+            monkeypatch.setattr(schedule, "OVERDUE_SECONDS", 60.0)
+            reasons.append(reason)
+            os.kill(member.badge.pid, signal.SIGCONT)
+            crew.outcome(member.handle.ping.remote())
         dismiss(self, member, reason)
 
     monkeypatch.setattr(crew, "GRACE_SECONDS", 120.0)
     monkeypatch.setattr(crew.Crew, "dismiss", thaw)
     solution = da.solve(problem, METHOD, callback=after(1, freeze))
-    assert kills[0] == (problem.victim(), "it stopped answering")
+    assert reasons == ["it stopped answering"]
     assert_calm(solution)
     eventually(lambda: gone(problem.victim()))
 

@@ -33,14 +33,17 @@ ridge = 1e-5
 literal = true
 """
 WORKSHOP = """
-import os, pathlib, sys, time
+import os, pathlib, sys, threading, time
 import distampi as da
+
+LOCK = threading.Lock()  # so the module cannot be pickled, and must be imported
 
 class Machine:
     domain = da.problems.Replacement().domain
 
     def step(self, states, actions, rng):
         import prices  # so late that only a shipped file can supply it
+        assert not LOCK.locked()
         {statement}
         return da.problems.Replacement(price=prices.PRICE).step(states, actions, rng)
 """

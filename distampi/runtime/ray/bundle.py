@@ -16,8 +16,8 @@ from distampi.runtime.ray.shipping import is_installed
 #: What Ray's job server accepts.
 MOST_BYTES = 100 * 2**20
 _NAMED_CODE = re.compile(r"(\w+)[\w.]*:[\w.]+")
-#: A folder that holds one of these is an environment or an earlier run.
-_LEFT_BEHIND = {"pyvenv.cfg", "conda-meta", "run.json"}
+#: A folder that holds one of these is an environment or earlier results.
+_LEFT_BEHIND = {"pyvenv.cfg", "conda-meta", "run.json", "study.json"}
 
 
 def _strings(value: Any) -> Iterator[str]:

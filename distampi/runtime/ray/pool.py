@@ -29,9 +29,8 @@ Totals = list[tuple[Member, Any]]
 
 @contextmanager
 def ray_pool(settings: Ray, source: Source, code: Any) -> Iterator["RayPool"]:
-    with shipping.by_value(code):
-        # Functions travel with each order. Sent now too, one that cannot travel is found at once.
-        packed = shipping.pack((source, list(filter(callable, code))), source.name)
+    # Functions travel with each order. Sent now too, one that cannot travel is found at once.
+    with shipping.packed((source, list(filter(callable, code))), source.name, code) as packed:
         with connected(settings), machine.blas_threads(1):
             crew = Crew(settings, packed)
             try:

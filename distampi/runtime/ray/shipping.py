@@ -3,7 +3,7 @@
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -72,3 +72,19 @@ def pack(thing: Any, name: str) -> bytes:
             "Open files, locks and connections on first use instead of holding them, or run in "
             "this process with da.Local()."
         ) from error
+
+
+@contextmanager
+def packed(thing: Any, name: str, code: Iterable[Any]) -> Iterator[bytes]:
+    """Pack a thing, and for a while send this code by value if it can be, and else by name.
+
+    A module that holds a lock or a C library cannot be copied, but the workers may have its file.
+    """
+    with ExitStack() as copying:
+        copying.enter_context(by_value(code))
+        try:
+            data = pack(thing, name)
+        except ProblemError:
+            copying.close()
+            data = pack(thing, name)
+        yield data

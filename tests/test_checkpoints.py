@@ -1,0 +1,245 @@
+"""A run's `out` folder: resuming, damage, a full disk, other owners, and an object store."""
+
+import errno
+import json
+import os
+import shutil
+import threading
+
+import pytest
+
+import distampi as da
+from distampi.data import folder as folder_module
+from distampi.data.folder import Folder
+from distampi.storage import lease
+from distampi.storage.checkpoints import KEPT
+from faults import METHOD, after, assert_calm, calm, contents
+
+PROBLEM = da.problems.Replacement()
+LONGER = METHOD.replace(iterations=6, backup=da.MirrorDescent(temperature=5.0))
+
+
+class Interrupted(Exception):
+    pass
+
+
+def interrupt():
+    raise Interrupted
+
+
+def begin(out, iterations, method=LONGER):
+    with pytest.raises(Interrupted):
+        da.solve(PROBLEM, method, out=out, callback=after(iterations, interrupt))
+
+
+def resume(out, method=LONGER):
+    """Finish the run, check its answer, and return the iterations that were left to do."""
+    done = []
+    solution = da.solve(PROBLEM, method, out=out, callback=done.append)
+    assert_calm(solution, method)
+    return [partial.history.num_rows for partial in done]
+
+
+@pytest.mark.parametrize("method", [LONGER, METHOD.replace(iterations=6, evaluation=da.LSTD())])
+def test_the_same_call_resumes_and_old_checkpoints_are_pruned(tmp_path, method):
+    begin(tmp_path, 4, method)
+    assert da.load(tmp_path).status == "unfinished"
+    assert resume(tmp_path, method) == [5, 6]
+    assert resume(tmp_path, method) == []
+    assert len(os.listdir(tmp_path / "checkpoints")) == KEPT
+
+
+def test_the_default_scheme_resumes_after_every_iteration(tmp_path):
+    method = da.AMPI(n=30_000)
+    history = calm(method).history
+    iterations, error = history.num_rows, history["statistical_error"][-1].as_py()
+    assert iterations > 3
+    for done in range(1, iterations):
+        begin(tmp_path, done, method)
+    assert_calm(da.solve(PROBLEM, method, out=tmp_path), method, tolerance=error / 20)
+
+
+def flip(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+def halve(path):
+    os.truncate(path, path.stat().st_size // 2)
+
+
+@pytest.mark.parametrize("damage", [flip, halve, os.remove])
+@pytest.mark.parametrize("file", ["solution.json", "arrays-*", "history-*"])
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(tmp_path, file, damage):
+    begin(tmp_path, 3)
+    damage(next(tmp_path.glob(f"checkpoints/000003/{file}")))
+    with pytest.warns(UserWarning, match=r"000003.*before"):
+        assert resume(tmp_path) == [3, 4, 5, 6]
+
+
+def test_a_run_with_every_checkpoint_damaged_is_not_silently_started_again(tmp_path):
+    begin(tmp_path, 3)
+    for path in tmp_path.glob("checkpoints/*/arrays-*"):
+        flip(path)
+    with pytest.warns(UserWarning), pytest.raises(da.StorageError, match="No checkpoint"):
+        resume(tmp_path)
+
+
+def test_a_full_disk_keeps_the_last_good_checkpoint(tmp_path, monkeypatch):
+    def full(path, mode):
+        if "000003" in path and os.listdir(os.path.dirname(path)):  # after its first file
+            with open(path, mode) as file:
+                file.write(b"half")
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return open(path, mode)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(folder_module, "open", full, raising=False)
+        with pytest.raises(da.StorageError, match=r"No space left.*same command to resume"):
+            resume(tmp_path)
+    assert sorted(os.listdir(tmp_path / "checkpoints")) == ["000001", "000002"]
+    assert resume(tmp_path) == [3, 4, 5, 6]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"seed": 1}, "seed is 0, not 1"),
+        ({"method": LONGER.replace(ridge=1e-4)}, "method.ridge is 1e-05"),
+        ({"source": PROBLEM.replace(gamma=0.7)}, "domain.gamma is 0.6"),
+        ({"source": PROBLEM.replace(price=31.0)}, "belongs to another problem"),
+    ],
+)
+def test_another_runs_folder_is_refused_untouched(tmp_path, change, message):
+    begin(tmp_path, 1)
+    before = contents(tmp_path)
+    with pytest.raises(da.StorageError, match=message):
+        da.solve(**{"source": PROBLEM, "method": LONGER, "out": tmp_path} | change)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("name", ["run.json", "solution.json", "checkpoints/000001/model.pt", ""])
+def test_something_else_at_out_is_refused_untouched(tmp_path, name):
+    (path := tmp_path / "out" / name).parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("[1]")
+    before = contents(tmp_path)
+    with pytest.raises(da.StorageError):
+        resume(tmp_path / "out")
+    assert contents(tmp_path) == before
+
+
+def test_a_live_runs_folder_is_refused_untouched(tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "BEAT_SECONDS", 600.0)
+
+    def intrude():
+        before = contents(tmp_path)
+        with pytest.raises(da.StorageError, match="still alive"):
+            resume(tmp_path)
+        assert contents(tmp_path) == before
+        interrupt()
+
+    with pytest.raises(Interrupted):
+        da.solve(PROBLEM, LONGER, out=tmp_path, callback=after(1, intrude))
+
+
+def test_a_run_on_another_machine_is_alive_while_its_heart_beats(tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.02)
+    with monkeypatch.context() as patch:
+        patch.setattr(lease, "_machine", lambda: "another")
+        theirs = lease.Lease(Folder.at(tmp_path / "run"))
+    with theirs:
+        with pytest.raises(da.StorageError, match="still alive"):
+            resume(tmp_path / "run")
+        (claim,) = (tmp_path / "run" / "alive").glob("*.json")
+        last_beat = claim.read_bytes()
+    claim.write_bytes(last_beat)
+    monkeypatch.setattr(lease, "SILENCE_SECONDS", 0.1)
+    assert resume(tmp_path / "run") == [1, 2, 3, 4, 5, 6]
+    assert not claim.exists()
+
+
+def test_a_frozen_run_that_was_replaced_writes_nothing_more(tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "BEAT_SECONDS", 600.0)
+    monkeypatch.setattr(lease, "SILENCE_SECONDS", 0.0)
+    finished = {}
+
+    def take_over():
+        monkeypatch.setattr(lease, "_machine", lambda: "another")
+        assert resume(tmp_path) == [2, 3, 4, 5, 6]
+        finished.update(contents(tmp_path))
+
+    with pytest.raises(da.StorageError, match="no longer holds"):
+        da.solve(PROBLEM, LONGER, out=tmp_path, callback=after(1, take_over))
+    assert contents(tmp_path) == finished
+
+
+def test_of_runs_that_start_together_at_most_one_holds_the_folder(tmp_path):
+    start, end, holders = threading.Barrier(8), threading.Barrier(8), []
+
+    def contend():
+        start.wait()
+        try:
+            with lease.Lease(Folder.at(tmp_path)):
+                holders.append(threading.current_thread())
+                end.wait()
+        except da.StorageError:
+            end.wait()
+
+    threads = [threading.Thread(target=contend) for _ in range(8)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert len(holders) <= 1
+    assert not os.listdir(tmp_path / "alive")
+
+
+def test_a_run_can_be_moved_and_resumed(tmp_path):
+    begin(tmp_path / "here", 2)
+    shutil.move(tmp_path / "here", tmp_path / "there and back")
+    assert resume((tmp_path / "there and back").as_uri()) == [3, 4, 5, 6]
+
+
+def test_a_bad_uri_does_not_show_its_credentials():
+    with pytest.raises(da.StorageError, match="Cannot open nosuch://") as caught:
+        Folder.at("nosuch://me:hunter2@bucket/run")
+    assert "hunter2" not in str(caught.value)
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    """An S3 server on loopback with one bucket. Gives its client, and the URI of a path."""
+    import boto3
+    from moto.server import ThreadedMotoServer
+
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "tester")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "hunter2")
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    endpoint = f"127.0.0.1:{server.get_host_and_port()[1]}"
+    client = boto3.client("s3", "us-east-1", endpoint_url=f"http://{endpoint}")
+    client.create_bucket(Bucket="runs")
+    query = f"region=us-east-1&scheme=http&endpoint_override={endpoint}"
+    yield client, lambda path: f"s3://tester:hunter2@{path}?{query}"
+    server.stop()
+
+
+def test_a_run_on_s3_resumes_past_damage_and_stays_bounded(s3):
+    client, uri = s3
+    out = uri("runs/first")
+    begin(out, 4)
+    client.put_object(Bucket="runs", Key="first/checkpoints/000004/solution.json", Body=b'{"form')
+    with pytest.warns(UserWarning, match="s3://runs/first/checkpoints/000004"):
+        assert resume(out) == [4, 5, 6]
+    assert_calm(da.load(out), LONGER)
+    keys = [item["Key"] for item in client.list_objects_v2(Bucket="runs")["Contents"]]
+    assert len([key for key in keys if not key.endswith("/")]) == 1 + 3 * KEPT
+    record = client.get_object(Bucket="runs", Key="first/run.json")["Body"].read()
+    assert json.loads(record)["seed"] == 0
+
+    with pytest.raises(da.StorageError, match="other settings") as caught:
+        da.solve(PROBLEM, LONGER, seed=1, out=out)
+    assert "hunter2" not in str(caught.value)
+    with pytest.raises(da.StorageError, match="s3://absent/run"):
+        resume(uri("absent/run"))
