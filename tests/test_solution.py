@@ -27,6 +27,8 @@ CASES = {
     "a scale per axis": (Drift(), {"kernel": da.Matern(nu=1.5, lengthscale=[0.3, 2])}),
     "float32": (Drift(), {"basis": da.Nystrom(centers=12, precision="float32")}),
     "periodic game": (Pursuit(), {}),
+    "grid": (Drift(), {"basis": da.Grid(cells=(5, 3))}),
+    "periodic grid": (Pursuit(), {"basis": da.Grid(cells=6)}),
     "mirror descent": (Drift(), {"backup": da.MirrorDescent(temperature=1)}),
     "kl": (Drift(), {"backup": da.KL(temperature=1, reference=[0.2, 0.2, 0.6])}),
     "continuous": (Steering(), {"n": 500, "backup": da.Entropy(temperature=1), "ridge": 1e-4}),

@@ -49,10 +49,13 @@ class Extrapolation:
         assert isinstance(fitted, QFunction)
         old, new = (with_targets(sketch, p, self._feasible).targets for p in (before, after))
         policy = with_next_policy(sketch, after, self._feasible).next_policy
+        discounts = sketch.discounts.copy()
+        for limit in after.limits or ():  # a value that is held at a limit does not follow e
+            discounts[new == sketch.rewards + sketch.discounts * limit] = 0
 
         def following(e: Array) -> Array:
             rows = self._there @ e[:-1].reshape(len(self._mix), -1).T
-            return sketch.discounts * (np.einsum("nj,nj->n", rows, policy) + e[-1])
+            return discounts * (np.einsum("nj,nj->n", rows, policy) + e[-1])
 
         side = self._fit(new - old, damping)
         system = LinearOperator(

@@ -213,7 +213,7 @@ class Frugal(Scheme):
             self._extrapolation = self._extrapolation or Extrapolation(
                 self.basis, self._tuner.sketch, feasible
             )
-            after = Policy(fit.q, self.backup, self.state.earlier)
+            after = replace(before, q=fit.q)
             return self._extrapolation(before, after, self.state.damping)
         if self.state.ends:
             return fit.q
