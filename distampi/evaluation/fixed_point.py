@@ -108,7 +108,7 @@ class FixedPoint(Spec):
                 lambda step: -correction(step, None)[0], wanted, values, goal, DEPTH, patience
             )
             x += change
-            if (not solved or basis.rounding(x[0]) > goal) and basis.widen():
+            if not (solved and basis.resolves(x[0], goal)) and basis.widen():
                 continue
             # After a large change, neither `noise` nor the recurrence's own residual holds.
             small = min(max(noise / 2, 2 * goal), goal / TRUSTED_DROP)

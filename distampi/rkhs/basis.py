@@ -88,8 +88,8 @@ class Basis(Protocol):
 
     def coarse(self, count: int) -> Coarse: ...
 
-    def rounding(self, weights: Array) -> float:
-        """The error that the working precision may add to a function with these weights."""
+    def resolves(self, weights: Array, error: float) -> bool:
+        """Whether the working precision gives a function with these weights within this error."""
 
     def widen(self) -> bool:
         """Move on to float64, if it is allowed and not yet in use. Say whether it did."""

@@ -192,8 +192,8 @@ class GridBasis:
         vectors, images = (solve_triangular(root, part, lower=True) for part in (vectors, images))
         return Coarse(vectors, images, self.features.evaluator(images))
 
-    def rounding(self, weights: Array) -> float:
-        return 0.0
+    def resolves(self, weights: Array, error: float) -> bool:
+        return True
 
     def widen(self) -> bool:
         return False

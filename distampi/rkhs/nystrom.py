@@ -122,10 +122,12 @@ class NystromBasis:
             sums = samples.sum(_residual_sums, self.function(weights, offset), with_targets)
             return Residual(*(total / n for total in sums))
 
-        for _ in range(_RESTARTS):
+        for attempt in range(_RESTARTS):
             outcome = descend(self, sweep, self._preconditioner, at, n, offset)
             error = statistical_error(self, at.mean_square, n)
-            if self.rounding(at.weights) > self.tolerance * error and self.widen():
+            # A first run from far off leaves its rounding in the weights, and a second removes it.
+            coarse = self._may_widen and not self.resolves(at.weights, self.tolerance * error)
+            if coarse and (not attempt or self.widen()):
                 continue
             if outcome == "solved":
                 q = self.function(at.weights, offset + (at.mean if centred else 0.0))
@@ -158,13 +160,18 @@ class NystromBasis:
         few = replace(self._exact, centers=self._exact.centers[chosen])
         return Coarse(vectors, vectors, lambda states: few.matrix(states) @ unwhiten)
 
-    def rounding(self, weights: Array) -> float:
+    def resolves(self, weights: Array, error: float) -> bool:
         if self.features.precision == "float64":
-            return 0.0
+            return True
+        norm = math.sqrt(self.actions.shares @ np.sum(weights**2, axis=1))
+        if (math.sqrt(FLOAT32_FLOOR) + _FLOAT32_ERROR) * norm <= error:  # a bound that is free
+            return True
         # What the floor takes away, to first order and doubled, and the rounding of each sum.
         bias = 2 * self._at_centers(FLOAT32_FLOOR * self._preconditioner(weights))
-        squares = np.mean(bias**2, axis=1) + _FLOAT32_ERROR**2 * np.sum(weights**2, axis=1)
-        return float(np.sqrt(self.actions.shares @ squares))
+        return (
+            self.actions.shares @ np.mean(bias**2, axis=1) + (_FLOAT32_ERROR * norm) ** 2
+            <= error**2
+        )
 
     def widen(self) -> bool:
         if self.features.precision == "float64" or not self._may_widen:

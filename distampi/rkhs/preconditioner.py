@@ -14,7 +14,7 @@ from distampi.spaces import Array
 
 #: In float32, δ·‖w‖² joins the penalty. Without it, the solver would chase rounding errors into
 #: the directions where K is singular.
-FLOAT32_FLOOR = 1e-12
+FLOAT32_FLOOR = 2e-12
 _EPSILON = float(np.finfo(np.float64).eps)
 #: In float64, so much per centre joins K's diagonal, which rounding may have left indefinite.
 JITTER = 8 * _EPSILON
