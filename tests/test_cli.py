@@ -26,7 +26,7 @@ def in_this_process(monkeypatch):
 def run(*arguments):
     result = CliRunner().invoke(app, ["solve", *map(str, arguments)], catch_exceptions=False)
     assert result.exit_code == 0, result.output
-    return dict(re.split(r"  +", line, maxsplit=1) for line in result.stdout.splitlines())
+    return dict(re.findall(r"^(\S.*?)  +(.*)", result.stdout, re.M))
 
 
 def numbers(text):
