@@ -1,6 +1,6 @@
 """The default against the literal algorithm with the best of a grid of length scales and ridges.
 
-python benchmarks/defaults.py [development] [held-out]
+python benchmarks/defaults.py [development] [held-out] [tuning]
 """
 
 import itertools
@@ -88,6 +88,20 @@ def main(problems):
         row(name, theirs, ours, ours / theirs, steps / N, fewer)
 
 
+def tuning_share(n=10**6):
+    """All of the history's set-up counts as tuning: the searches, and building each basis."""
+    row = table("problem", "seconds", "of which tuning")
+    for name, problem in (DEVELOPMENT | HELD_OUT).items():
+        history = da.solve(problem, da.AMPI(n=n)).history.to_pydict()
+        seconds = sum(history["seconds"])
+        row(name, seconds, f"{sum(history['setup_seconds']) / seconds:.0%}")
+
+
 if __name__ == "__main__":
-    halves = {"development": DEVELOPMENT, "held-out": HELD_OUT}
-    main({k: v for half in sys.argv[1:] or halves for k, v in halves[half].items()})
+    parts = {
+        "development": lambda: main(DEVELOPMENT),
+        "held-out": lambda: main(HELD_OUT),
+        "tuning": tuning_share,
+    }
+    for name in sys.argv[1:] or parts:
+        parts[name]()

@@ -7,10 +7,12 @@ gives it for every λ, so a kernel costs one trial.
 
 import math
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 
+from distampi import machine
 from distampi.batch import Batch
 from distampi.rkhs.features import KernelFeatures
 from distampi.rkhs.kernels import Gaussian, Kernel, Matern
@@ -64,11 +66,18 @@ class Search:
         spectrum, vectors = np.linalg.eigh(features.matrix(features.centers))
         whiten = (vectors / np.sqrt(np.abs(spectrum) + 1e-300))[:, spectrum > 1e-13 * spectrum[-1]]
         y = (targets - targets.mean()) / targets.std()
-        parts = []
-        for rows in self._groups:
+
+        def moments_of(rows: Array) -> tuple[Array, Array]:
             design = features.matrix(self._points[rows]) @ whiten
-            seen, rotation = np.linalg.eigh(design.T @ design)
-            parts.append((np.maximum(seen, 1e-300), rotation, y[rows] @ design @ rotation))
+            return design.T @ design, y[rows] @ design
+
+        parts = []
+        with ThreadPoolExecutor(min(machine.cores(), 8)) as threads:
+            pieces = [threads.map(moments_of, np.array_split(rows, 4)) for rows in self._groups]
+            for piece in pieces:
+                gram, moment = map(sum, zip(*piece, strict=True))
+                seen, rotation = np.linalg.eigh(gram)
+                parts.append((np.maximum(seen, 1e-300), rotation, moment @ rotation))
         seen, moments = (np.concatenate([part[k] for part in parts]) for k in (0, 2))
         count, total = sum(map(len, self._groups)), sum(y[rows] @ y[rows] for rows in self._groups)
         ratios = self._n * _RIDGES[:, None]
@@ -120,15 +129,17 @@ class Search:
             best = attempt(Matern(nu=2.5, lengthscale=start.lengthscale))
         while moved and len(trials) < _MOST_TRIALS:
             moved = False
-            for move in range(len(list(self._moves(best, scales, orders)))):
+            moves = list(self._moves(best, scales, orders))
+            for move in range(len(moves)):
                 while len(trials) < _MOST_TRIALS:  # go on for as long as this move pays
-                    found = attempt(list(self._moves(best, scales, orders))[move])
+                    found = attempt(moves[move])
                     margin = max(_MARGIN, 0.05 * best.freedom)
                     if found.kernel.smoothness > best.kernel.smoothness:
                         margin += caution
                     if found.loss > best.loss - margin:
                         break
                     best, moved = found, True
+                    moves = list(self._moves(best, scales, orders))
         return best
 
     def _moves(self, at: Trial, scales: bool, orders: list[float]) -> Iterator[Kernel]:
