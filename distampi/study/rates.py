@@ -99,8 +99,9 @@ def _why_flat(rows: list[Row]) -> str:
     held = next((row.get("held_back") for row in rows if row["n"] == largest), None)
     if not held:
         return (
-            "The error levels off, though no setting is held below what n calls for. Q* may be "
-            "rougher than the kernel assumes, or belong to another backup."
+            "The error levels off, though no setting is held below what n calls for. These sizes "
+            "may be too small for the rate to show, or Q* may be rougher than the kernel assumes "
+            "or belong to another backup."
         )
     repair = "Give a larger reference, and leave" if "reference" in held else "Leave"
     return (

@@ -211,7 +211,7 @@ def _of_run(folder: Folder, problem: Any) -> Page:
     plates = [Plate("iterations", "Change against iteration", caption, figure)]
     try:
         figure = figures.maps(maps.survey(solution, exact))
-        plates.append(Plate("maps", "Value and policy", "Of the last iterate.", figure))
+        plates.append(Plate("maps", "Maps", "Of the solution that is stored.", figure))
     except SettingsError:
         notes.append("No maps: the policy depends on your code, which a stored run does not hold.")
     phases = _PHASES | {"checkpoint_seconds": "checkpoints"}
