@@ -50,12 +50,16 @@ def best_literal(problem):
         seen = errors(problem, method.replace(iterations=iterations), max(1, iterations // 12))
         return seen[len(seen) // 2 :].mean()
 
-    grid = [
-        base.replace(kernel=da.Matern(nu=2.5, lengthscale=scale * root), ridge=ridge)
-        for scale, ridge in itertools.product(SCALES, RIDGES)
-    ]
-    grid.sort(key=lambda method: settled(method, min(round(horizon) + 2, 30)))
-    return min(((settled(m, round(3 * horizon) + 8), m) for m in grid[:2]), key=lambda p: p[0])
+    def short_runs(ridges):
+        kernels = [da.Matern(nu=2.5, lengthscale=scale * root) for scale in SCALES]
+        grid = [base.replace(kernel=k, ridge=r) for k, r in itertools.product(kernels, ridges)]
+        return {method: settled(method, min(round(horizon) + 2, 30)) for method in grid}
+
+    scores = short_runs(RIDGES)
+    while (best := min(scores, key=scores.get).ridge) == max(method.ridge for method in scores):
+        scores |= short_runs([10 * best])  # the grid grows until the best ridge is inside it
+    finalists = sorted(scores, key=scores.get)[:2]
+    return min(((settled(m, round(3 * horizon) + 8), m) for m in finalists), key=lambda p: p[0])
 
 
 def steps_to_converge(problem, method, error):

@@ -23,10 +23,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
+from harness import table, test_states
 
 import distampi as da
 from distampi.data.folder import Folder
-from harness import table, test_states
 
 PROBLEM = da.problems.Replacement(gamma=0.9)
 _PLAIN = da.AMPI(
@@ -82,37 +82,32 @@ def runs():
     return enumerate(itertools.cycle(METHODS))
 
 
-def kill_actors(rng, stop):
-    """Kill a worker now and then, and one time in ten all. Returns the crews that it hunts."""
-    from distampi.runtime.ray import pool
-
-    crews, hire = [], pool.Crew
-    pool.Crew = lambda *args: crews.append(hire(*args)) or crews[-1]  # to know the victims
-
-    def hunt():
-        while not stop.wait(rng.uniform(0.0, 3.0)):
-            if members := [member for crew in crews[-1:] for member in crew.members]:
-                for member in members if rng.random() < 0.1 else [rng.choice(members)]:
-                    with suppress(ProcessLookupError):
-                        os.kill(member.badge.pid, signal.SIGKILL)
-
-    threading.Thread(target=hunt, daemon=True).start()
-    return crews
-
-
 def actors(kills, rng):
-    """Only the losses that a run had to recover from count."""
-    row, stop, lost = table("method", "workers lost", "gap"), threading.Event(), 0
-    with nodes(3, 1):
-        crews = kill_actors(rng, stop)
+    """During one sum in ten a worker is killed, and one such time in ten they all are."""
+    from distampi.runtime.ray.pool import RayPool
+
+    original = RayPool.sum
+
+    def kill(members):
+        for member in members:
+            with suppress(ProcessLookupError):
+                os.kill(member.badge.pid, signal.SIGKILL)
+
+    def perilous(pool, *arguments):
+        if (members := list(pool.crew.members)) and rng.random() < 0.1:
+            victims = members if rng.random() < 0.1 else [rng.choice(members)]
+            threading.Timer(rng.uniform(0.0, 0.02), kill, [victims]).start()
+        return original(pool, *arguments)
+
+    RayPool.sum = perilous
+    row, lost = table("method", "workers lost", "gap"), 0
+    with nodes(2, 1):
         for seed, name in runs():
-            solution = da.solve(PROBLEM, METHODS[name], seed=seed)
-            crews.clear()  # its process numbers may be used again
+            solution = da.solve(PROBLEM, METHODS[name], seed=seed, cluster=da.Ray(wait=600))
             losses = sum(solution.history["recoveries"].to_pylist())
             row(name, losses, gap(solution, METHODS[name], seed))
             if (lost := lost + losses) >= kills:
                 break
-        stop.set()
     print(f"\nsurvived the loss of {lost} workers")
 
 

@@ -171,3 +171,35 @@ def test_an_interrupted_run_resumes_to_the_same_answer(tmp_path):
     resumed = da.solve(problem, method, out=tmp_path)
     assert resumed.history["samples"] == calm.history["samples"]
     assert truth.error(problem, resumed, calm.q).sup < 2e-3
+
+
+class Walk:
+    """A slow walk on a line, whose best rewards are at the limit of what values may be."""
+
+    def __init__(self, pay, gamma=0.99, ending=0.0):
+        self.domain = da.Domain(states=da.Box([0], [1]), actions=da.Discrete(2), gamma=gamma)
+        self.pay, self.ending = pay, ending
+
+    def step(self, states, actions, rng):
+        moved = states + 0.1 * actions[:, None] - 0.05 + 0.01 * rng.standard_normal(states.shape)
+        return np.clip(moved, 0, 1), self.pay(states[:, 0]), rng.random(len(states)) < self.ending
+
+
+@pytest.mark.parametrize("settings", [{"n": 400}, {"n": 2000, "evaluation": da.Rollout(steps=5)}])
+def test_extrapolating_the_constant_stays_bounded_at_the_limits(settings):
+    solution = da.solve(Walk(lambda x: 1.0 * (x < 0.3)), da.AMPI(iterations=60, **settings))
+    assert solution.q([0.1]).max() == pytest.approx(100, abs=8)
+
+
+@pytest.mark.parametrize("reward", [0.0, 1.0])
+def test_constant_rewards_give_a_constant_q(reward):
+    solution = da.solve(Walk(lambda x: reward + 0 * x), da.AMPI(n=2000))
+    assert solution.status == "converged"
+    np.testing.assert_allclose(solution.q([0.0, 0.5, 1.0]), 100 * reward, atol=1e-6)
+
+
+def test_a_large_level_does_not_swamp_the_noise():
+    problem, method = Manufactured(dim=1, gamma=0.999), da.AMPI(n=2000, iterations=4)
+    runs = (da.solve(Rescaled(problem, bonus=bonus), method) for bonus in (0.0, 1e6))
+    plain, raised = (run.history["noise"].to_pylist()[1:] for run in runs)
+    assert raised == pytest.approx(plain, rel=0.05)

@@ -14,6 +14,7 @@ from distampi import truth
 from distampi.diagnostics import Diagnosis
 from distampi.games import exploitability
 from distampi.method import AMPI
+from distampi.runtime.clusters import Cluster
 from distampi.solution import Solution
 
 
@@ -39,7 +40,7 @@ def progress(method: AMPI) -> Iterator[Callable[[Solution], None]]:
         )
 
 
-def summary(problem: Any, solution: Solution) -> dict[str, str]:
+def summary(problem: Any, solution: Solution, cluster: Cluster | None) -> dict[str, str]:
     history = solution.history.to_pydict()
     lines = {
         "status": f"{solution.status} after {len(history['iteration'])} iterations",
@@ -55,7 +56,8 @@ def summary(problem: Any, solution: Solution) -> dict[str, str]:
         lines |= _corner(problem, solution)
     if solution.domain.actions.kind == "joint":
         # Three more solves, which must stay short after a long run.
-        gap = exploitability(problem, solution, AMPI(n=min(solution.settings["n"], 200_000))).total
+        method = AMPI(n=min(solution.settings["n"], 200_000))
+        gap = exploitability(problem, solution, method, cluster=cluster).total
         lines["exploitability"] = f"{gap.sup:.3g} at most, {gap.mean:.3g} on average (estimated)"
     return lines
 

@@ -33,7 +33,7 @@ def solve(
             keep_rollouts=settings.keep_rollouts,
             callback=report,
         )
-    display.show(display.summary(problem, solution))
+    display.show(display.summary(problem, solution, cluster))
     print(f"\n{display.as_config(solution)}", flush=True)
     found = diagnose(problem, solution, seed=settings.seed, cluster=cluster)
     display.show(display.diagnosis(found))

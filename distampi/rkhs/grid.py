@@ -106,10 +106,10 @@ class GridBasis:
         self._diagonal = seen + ridge
         self.freedom = float(np.sum(seen / self._diagonal))
         self.dimension = float(np.sum((seen / self._diagonal) ** 2))
-        self._last, self._shift = np.zeros((actions.size, features.size)), 0.0
+        self._last = np.zeros((actions.size, features.size))
 
     def function(self, weights: Array, offset: float) -> QFunction:
-        self._last, self._shift = weights, offset
+        self._last = weights
         return QFunction(self.features, self.actions, self._lattice(weights), offset)
 
     def weights(self, q: QFunction) -> Array:
@@ -122,19 +122,20 @@ class GridBasis:
     def penalty(self, weights: Array) -> Array:
         return weights
 
-    def _moments(self, samples: Samples) -> tuple[Gram, Array, float]:
-        """G, Φᵀy/n and the mean y², with y about the last offset so that it swamps nothing."""
+    def _moments(self, samples: Samples, shift: float = 0.0) -> tuple[Gram, Array, float]:
+        """G, Φᵀy/n and the mean y², for y = targets − shift."""
         features, n = self.features, samples.n
-        first, second, squares = samples.sum(_moment_sums, features, self.actions, self._shift)
+        first, second, squares = samples.sum(_moment_sums, features, self.actions, shift)
         return Gram(features.stencils(second), n), features.adjoint(first) / n, squares / n
 
     def regress(self, samples: Samples, start: QFunction, *, centred: bool) -> Fit:
-        gram, moment, square = self._moments(samples)
+        # The targets are summed about the last offset, so that it cannot swamp their spread.
+        gram, moment, square = self._moments(samples, start.offset)
         mean, least = float(moment.sum()), 1e-15 * square  # the splines add up to one
-        move = mean if centred else -self._shift
+        move = mean if centred else -start.offset
         moment -= move * gram(np.ones_like(moment))
         square += move * (move - 2 * mean)
-        offset, weights = self._shift + move, self._last
+        offset, weights = start.offset + move, self._last * (square > least)
         for _ in range(_RESTARTS):  # the goal depends on the noise, which the fit reveals
             coefficients = self._lattice(weights)
             left = moment - gram(coefficients)

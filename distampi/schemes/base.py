@@ -178,6 +178,8 @@ class Scheme(ABC):
             if isinstance(self.backup, MirrorDescent) and state.q:
                 state.earlier = state.q + state.earlier if state.earlier else state.q
             self.advance(fit, after - before, tally)
+            if state.q is not fit.q:
+                self._watch(self.at_probes(self.start), leeway=1 / (1 - self.domain.gamma))
         state.guard = asdict(self.guard)
         return {
             "change": size,
@@ -186,10 +188,11 @@ class Scheme(ABC):
             "level_error": state.level_error,
         }
 
-    def _watch(self, values: Array) -> None:
+    def _watch(self, values: Array, leeway: float = 1.0) -> None:
+        """An extrapolated iterate gets leeway: it may overshoot, and the next fit brings it back."""
         low, high = self.value_range(*(self.domain.reward_range or self.state.rewards))
         allowed = max(abs(low), abs(high), self.state.start, *map(abs, self.state.rewards))
-        if not (reached := float(np.abs(values).max())) <= 10 * allowed:
+        if not (reached := float(np.abs(values).max())) <= 10 * leeway * allowed:
             repair = "leave out literal=True" if self.context.method.literal else "use more samples"
             raise DivergenceError(
                 f"The run diverged: in iteration {self.state.iteration}, |Q| reached "

@@ -62,9 +62,12 @@ class Extrapolation:
             (len(side),) * 2, lambda e: e - self._fit(following(e), damping), dtype=float
         )
         gamma = sketch.discounts.max()
-        e = gmres(system, side, rtol=1e-3 * (1 - gamma), restart=100, maxiter=1)[0]
-        # The true e obeys this bound. A sample whose system is near singular may not.
-        reach, bound = np.abs(following(e)).max(), 1.1 * np.abs(new - old).max() / (1 - gamma)
-        e *= bound / reach if reach > bound else 1.0
+        # The constant first: it can be so large that the rest would vanish in the tolerance.
+        level = np.append(np.zeros(len(side) - 1), side[-1] / (1 - discounts.mean()))
+        e = gmres(system, side - system @ level, rtol=1e-3 * (1 - gamma), restart=100, maxiter=1)[0]
+        # The true rest obeys this bound. That of a sample whose system is near singular may not.
+        bound = 1.1 * np.abs(new - old - (1 - discounts) * level[-1]).max() / (1 - gamma)
+        reach = np.abs(following(e)).max()
+        e = level + e * (bound / reach if reach > bound else 1.0)
         weights = e[:-1].reshape(len(self._mix), -1) @ self._images
         return fitted + replace(fitted, weights=weights, offset=float(e[-1]))

@@ -14,6 +14,7 @@ import numpy as np
 from distampi.batch import Tally
 from distampi.bellman.backups import MirrorDescent
 from distampi.bellman.policy import Policy
+from distampi.bellman.rollouts import with_targets
 from distampi.data.source import Fixed, generator
 from distampi.evaluation import Evaluation
 from distampi.evaluation.level import Level
@@ -178,11 +179,17 @@ class Frugal(Scheme):
     def advance(self, fit: Fit, change: Array, tally: Tally) -> None:
         state, before = self.state, self.policy
         if state.rollouts:
-            state.q, state.level_error, state.converged = fit.q, fit.statistical_error, True
+            if not state.ends:  # or else these rollouts were the first to end, and it goes on
+                state.q, state.level_error, state.converged = fit.q, fit.statistical_error, True
+            state.rollouts = 0
             return
-        proposal = self._extrapolated(before, fit, change)
+        proposal = self._extrapolated(before, fit)
         self._mind_progress(rms(change - change.mean() * (not state.ends)), fit)
-        if state.learning or state.rung:
+        if not state.learning and self._tuner.surprised_by(fit):  # a rare event, at last
+            self._tuner.learn(self.basis, fit)
+            self._built, self._average, state.averaged = False, Average(), 0
+            state.q = proposal
+        elif state.learning or state.rung:
             state.q = proposal
             single, leak = self.level_noise(fit, self.domain.gamma)
             state.level_error = single / (1 - leak)
@@ -207,18 +214,18 @@ class Frugal(Scheme):
             return half_life(gamma, 1 / (1 - gamma * damping))
         return half_life(gamma, self._steps)
 
-    def _extrapolated(self, before: Policy, fit: Fit, change: Array) -> QFunction:
+    def _extrapolated(self, before: Policy, fit: Fit) -> QFunction:
+        sketch, feasible = self._tuner.sketch, self.context.source.feasible
+        after, steps = replace(before, q=fit.q), self.evaluation.horizon
         if self._extrapolates:
-            feasible = self.context.source.feasible
-            self._extrapolation = self._extrapolation or Extrapolation(
-                self.basis, self._tuner.sketch, feasible
-            )
-            after = replace(before, q=fit.q)
+            self._extrapolation = self._extrapolation or Extrapolation(self.basis, sketch, feasible)
             return self._extrapolation(before, after, self.state.damping)
-        if self.state.ends:
+        if self.state.ends or steps == math.inf:
             return fit.q
-        leak = self.domain.gamma**self.evaluation.horizon  # a constant decays exactly like this
-        return replace(fit.q, offset=fit.q.offset + leak / (1 - leak) * float(change.mean()))
+        # A constant decays exactly like γᵐ, but only as far as the limits let values move.
+        old, new = (with_targets(sketch, policy, feasible).targets for policy in (before, after))
+        gain = self.domain.gamma ** (steps - 1) / (1 - self.domain.gamma**steps)
+        return replace(fit.q, offset=fit.q.offset + gain * float(np.mean(new - old)))
 
     def _mind_progress(self, change: float, fit: Fit) -> None:
         """The extrapolation can cycle, like policy iteration, or miss what is slow to converge.
@@ -287,7 +294,7 @@ class Frugal(Scheme):
         if not levels:
             state.converged = state.level_error <= level_goal and error <= 2 * level_goal
         elif error <= goal:
-            steps = (fit.noise / (1 - leak) / level_goal) ** 2
+            steps = (fit.noise / (1 - leak) / level_goal) ** 2 if level_goal else 0.0
             state.q, self._average = self._average.mean, Average()
             # In coarse steps, so that rounding on another cluster draws the same rollouts.
             octaves = round(2 * math.log2(max(steps / self._long, _FEWEST_ROLLOUTS))) / 2

@@ -72,7 +72,7 @@ def check_memory(method: AMPI, source: Source) -> None:
     vectors = actions.size * (16 + 4 * machine.cores())
     assert method.evaluation is not None
     if not method.evaluation.one_pass:
-        vectors += 6 * 80 * actions.size
+        vectors += 6 * 80 * actions.size + 24 * actions.size**2 // spec.count
     if isinstance(method.evaluation, Falkon):
         vectors += 4 * method.n * (domain.states.dim + 2) // spec.count
     free = machine.free_memory()

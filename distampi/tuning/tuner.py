@@ -34,7 +34,7 @@ _LEAST_RIDGE = 1e-12
 
 @dataclass
 class Choices:
-    """What has been learnt about the problem. It does not depend on the units of anything."""
+    """What has been learnt about the problem."""
 
     kernel: dict[str, Any]
     #: n·λ: the variance of the noise over that of the signal.
@@ -42,6 +42,8 @@ class Choices:
     #: The degrees of freedom for one action, and the λ at which they were counted.
     freedom: float = 16.0
     at_ridge: float = 1e-5
+    #: The variance of the targets about a fit, when λ was chosen.
+    variance: float = 0.0
     deterministic: bool = False
     #: m. Noise grows with it, so it stays at 1 for as long as the extrapolation copes.
     steps: int = 1
@@ -75,7 +77,7 @@ class Tuner:
         return with_targets(batch, policy, self._source.feasible).targets
 
     def study(self, policy: Policy) -> int:
-        """Choose the kernel for this policy's m-step targets. Return the steps that it simulated."""
+        """Choose the kernel for this policy's m-step targets. Return the steps simulated."""
         given, choices, sample, spent = self._method.kernel, self.choices, self.sketch, 0
         steps = getattr(self._method.evaluation, "steps", None) or choices.steps
         if steps > 1:
@@ -98,18 +100,24 @@ class Tuner:
         chosen = found.kernel if free else self.kernel.replace(lengthscale=found.kernel.lengthscale)
         choices.kernel = chosen.model_dump(mode="json")
         choices.ratio, choices.freedom = found.ratio, float(found.freedom)
-        choices.at_ridge = found.ratio / self.sketch.n
+        choices.at_ridge, choices.variance = found.ratio / self.sketch.n, found.error
         if steps == 1:
             noise = np.var(targets[:_TWINS] - self._targets(self._twins, policy)) / 2
             choices.deterministic = bool(noise < _QUIET * found.error)
         return spent
+
+    def surprised_by(self, fit: Fit) -> bool:
+        """Whether a fit met far more noise than λ was chosen for."""
+        return not self._method.ridge and fit.noise**2 > 16 * self.choices.variance > 0
 
     def learn(self, basis: Basis, fit: Fit) -> None:
         """Revise λ from a fit to many more samples than the sketch has, by MacKay's update."""
         choices = self.choices
         if fit.energy > 0 and fit.noise > 0:
             wanted = fit.noise**2 * basis.freedom / fit.energy
-            choices.ratio = float(np.clip(wanted, choices.ratio / 16, choices.ratio * 16))
+            most = 16 * max(1, fit.noise**2 / choices.variance if choices.variance else 1)
+            choices.ratio = float(np.clip(wanted, choices.ratio / 16, choices.ratio * most))
+            choices.variance = fit.noise**2
         shares = basis.actions.shares
         continuous = isinstance(self._domain.actions, Box)
         blocks = max(1, np.sum(shares > 10 * basis.ridge) / 2) if continuous else len(shares)
