@@ -33,6 +33,7 @@ def pytest_configure(config):
         RAY_TMPDIR=str(home),
         RAY_USAGE_STATS_ENABLED="0",
         RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/",
+        RAY_worker_register_timeout_seconds="300",
         no_proxy="127.0.0.1,localhost",
     )
 
@@ -52,6 +53,8 @@ def ray_cluster():
     """
     import ray
 
-    ray.init("local", num_cpus=2, include_dashboard=False, object_store_memory=200 * 2**20)
+    from faults import started
+
+    started(ray.init, "local", num_cpus=2, include_dashboard=False, object_store_memory=2**28)
     yield ray
     ray.shutdown()

@@ -76,6 +76,17 @@ def eventually(condition, seconds=90):
     return result
 
 
+def started(start, *args, **options):
+    """Start a Ray node. Ray allows that a fixed time, which a busy machine can overrun."""
+    for _ in range(2):
+        try:
+            return start(*args, **options)
+        except Exception as error:
+            if "timed out during startup" not in str(error):
+                raise
+    return start(*args, **options)
+
+
 def gone(pid):
     try:
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE

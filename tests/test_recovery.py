@@ -13,7 +13,17 @@ import pytest
 
 import distampi as da
 from distampi.data.source import generator
-from faults import METHOD, Trapped, after, assert_calm, environment, eventually, gone, running
+from faults import (
+    METHOD,
+    Trapped,
+    after,
+    assert_calm,
+    environment,
+    eventually,
+    gone,
+    running,
+    started,
+)
 
 pytestmark = pytest.mark.ray
 
@@ -27,10 +37,11 @@ def nodes():
     import ray
     from ray.cluster_utils import Cluster
 
-    cluster = Cluster(True, head_node_args={"num_cpus": 0, "include_dashboard": False})
+    cluster = Cluster()
     try:
+        started(cluster.add_node, num_cpus=0, include_dashboard=False)
         for _ in range(2):
-            cluster.add_node()
+            started(cluster.add_node)
         cluster.connect()
         yield cluster
     finally:
@@ -137,7 +148,7 @@ def test_a_node_removed_and_another_joining(nodes, mid_fit):
 
     def report(solution):
         if solution.history.num_rows == 2:
-            seen.append(nodes.add_node().node_id)
+            seen.append(started(nodes.add_node).node_id)
             eventually(lambda: seen[0].crew.tend() or len(seen[0].crew.members) == 2)
 
     mid_fit(remove)

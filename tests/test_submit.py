@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import zipfile
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,7 +17,7 @@ import pytest
 
 import distampi as da
 from distampi.config import read_tables
-from faults import assert_calm, environment, eventually, free_port, gone, running
+from faults import assert_calm, environment, eventually, free_port, gone, running, started
 
 #: The settings of `faults.METHOD`.
 CONFIG = """
@@ -58,38 +59,33 @@ def project(folder, statement="pass"):
     return config
 
 
-@pytest.fixture(scope="module")
-def head(tmp_path_factory):
-    from distampi.runtime.ray.connection import unreachable
-
+def start_head(exits, log):
     port, dashboard = free_port(), free_port()
-    options = f"--port={port}", f"--dashboard-port={dashboard}", "--num-cpus=2"
-    any_ports = (
+    options = [
+        f"--port={port}",
+        f"--dashboard-port={dashboard}",
+        f"--dashboard-agent-listen-port={free_port()}",
+        f"--ray-client-server-port={free_port()}",
         "--min-worker-port=0",
         "--max-worker-port=0",
-        f"--ray-client-server-port={free_port()}",
-    )
-    agent = f"--dashboard-agent-listen-port={free_port()}"
+        "--num-cpus=2",
+        f"--object-store-memory={2**28}",
+    ]
     script = Path(__file__).parents[1] / "cluster" / "local.sh"
-    log = tmp_path_factory.mktemp("head") / "log"
-    with (
-        log.open("w") as file,
-        running(
-            script,
-            *options,
-            *any_ports,
-            agent,
-            "--object-store-memory=200000000",
-            env=environment(PYTHONUNBUFFERED="1"),
-            cwd=log.parent,
-            stdout=file,
-            stderr=subprocess.STDOUT,
-        ) as process,
-    ):
-        eventually(lambda: process.poll() is not None or "--block" in log.read_text(), 300)
-        url = f"http://127.0.0.1:{dashboard}"
-        assert not unreachable(url), log.read_text()
-        yield SimpleNamespace(url=url, port=port, process=psutil.Process(process.pid), log=log)
+    file, variables = exits.enter_context(log.open("w")), environment(PYTHONUNBUFFERED="1")
+    process = exits.enter_context(
+        running(script, *options, env=variables, cwd=log.parent, stdout=file, stderr=file)
+    )
+    eventually(lambda: process.poll() is not None or "block forever" in log.read_text(), 300)
+    assert process.poll() is None, log.read_text()
+    url = f"http://127.0.0.1:{dashboard}"
+    return SimpleNamespace(url=url, port=port, process=psutil.Process(process.pid), log=log)
+
+
+@pytest.fixture(scope="module")
+def head(tmp_path_factory):
+    with ExitStack() as exits:
+        yield started(start_head, exits, tmp_path_factory.mktemp("head") / "log")
 
 
 def command(*words):
