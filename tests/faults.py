@@ -54,12 +54,12 @@ def calm(method=METHOD):
     return da.solve(da.problems.Replacement(), method, cluster=da.Local(threads=1))
 
 
-def assert_calm(solution, method=METHOD, tolerance=1e-5):
+def assert_calm(solution, method=METHOD):
     """It took the calm run's samples, each once, and has its Q."""
     expected = calm(method)
     for column in ("iteration", "samples", "simulator_steps"):
         assert solution.history[column].equals(expected.history[column])
-    np.testing.assert_allclose(solution.q(STATES), expected.q(STATES), rtol=0, atol=tolerance)
+    np.testing.assert_allclose(solution.q(STATES), expected.q(STATES), rtol=0, atol=1e-5)
 
 
 def after(iteration, action):

@@ -50,13 +50,13 @@ def test_the_same_call_resumes_and_old_checkpoints_are_pruned(tmp_path, method):
 
 
 def test_the_default_scheme_resumes_after_every_iteration(tmp_path):
-    method = da.AMPI(n=30_000)
-    history = calm(method).history
-    iterations, error = history.num_rows, history["statistical_error"][-1].as_py()
+    # A resumed grid has no warm start, so only a tight solver shows that nothing else was lost.
+    method = da.AMPI(n=30_000, basis=da.Grid(tolerance=1e-7))
+    iterations = calm(method).history.num_rows
     assert iterations > 3
     for done in range(1, iterations):
         begin(tmp_path, done, method)
-    assert_calm(da.solve(PROBLEM, method, out=tmp_path), method, tolerance=error / 20)
+    assert resume(tmp_path, method) == [iterations]
 
 
 def flip(path):
