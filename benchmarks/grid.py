@@ -74,7 +74,7 @@ def method(n, **more):
 
 
 def one_iteration(problem, n):
-    """A whole iteration with its set-up, from a Q₀ on the same grid, so that it is evaluated too."""
+    """A whole iteration with its set-up, from a Q₀ on the same grid, which it must evaluate."""
     full = method(n)
     used = rules.completed(full, problem.domain)
     start = da.solve(problem, used.replace(n=2_000_000, iterations=8))

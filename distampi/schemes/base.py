@@ -189,7 +189,7 @@ class Scheme(ABC):
         }
 
     def _watch(self, values: Array, leeway: float = 1.0) -> None:
-        """An extrapolated iterate gets leeway: it may overshoot, and the next fit brings it back."""
+        """An extrapolation gets leeway: it may overshoot, and the next fit brings it back."""
         low, high = self.value_range(*(self.domain.reward_range or self.state.rewards))
         allowed = max(abs(low), abs(high), self.state.start, *map(abs, self.state.rewards))
         if not (reached := float(np.abs(values).max())) <= 10 * leeway * allowed:

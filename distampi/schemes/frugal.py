@@ -274,8 +274,10 @@ class Frugal(Scheme):
     def _mind_average(self, proposal: QFunction, fit: Fit, change: Array) -> None:
         """Stop when the mean's error is half of what a single fit moves Q by."""
         state, levels = self.state, self._levels
-        state.averaged += 1
         size = float(np.abs(change).max())  # the first still shows the noise of the rung below
+        if state.averaged > 1 and size < state.typical_change / 3:  # it had not settled after all
+            self._average, state.averaged = Average(), 0
+        state.averaged += 1
         state.typical_change += (size - state.typical_change) / min(max(state.averaged - 1, 1), 8)
 
         def at(q: QFunction) -> Array:
