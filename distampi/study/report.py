@@ -47,6 +47,8 @@ class Page(NamedTuple):
     title: str
     sheets: list[Sheet]
     plates: list[Plate]
+    #: Long tables, which follow the figures.
+    details: list[Sheet]
     #: Settings to list at the end, by heading.
     settings: dict[str, Any]
 
@@ -110,8 +112,8 @@ def _of_studies(folders: list[Folder], target: float | None) -> Page:
     }
     rows = [row for row in results.runs.to_pylist() if row["sup_error"] is not None]
     plates = [*_errors(results, rows), *_maps(folders, rows), *_time(rows)] if rows else []
-    sheets = summary.sheets(results, target)
-    return Page(results.about["title"] or title, sheets, plates, settings)
+    *sheets, means = summary.sheets(results, target)
+    return Page(results.about["title"] or title, sheets, plates, [means], settings)
 
 
 def _first(items: dict[str, Any], most: int) -> tuple[dict[str, Any], str]:
@@ -220,7 +222,7 @@ def _of_run(folder: Folder, problem: Any) -> Page:
     plates.append(Plate("time", "Where the time went", "Wall time of all iterations.", figure))
     settings = {"domain": label(solution.domain), "method": solution.settings}
     sheet = Sheet("The run", list(facts), [list(facts.values())], notes)
-    return Page(_name(folder), [sheet], plates, {"As used": settings})
+    return Page(_name(folder), [sheet], plates, [], {"As used": settings})
 
 
 def _as_text(settings: Any) -> str:
