@@ -50,7 +50,8 @@ def sweep(
 
     >>> sweep(Replacement(), AMPI(n=1000), over={"n": [10**3, 10**4, 10**5]})  # doctest: +SKIP
     """
-    study = Study(**options | {"over": over or {}, "seeds": seeds})
+    options.update(over=over or {}, seeds=seeds)
+    study = Study(**options)
     if study.per_iteration and out is None:
         raise SettingsError("per_iteration needs `out`, the folder for the table of iterations.")
     return carry_out(plan(problem, method, study), method, study, cluster, out).runs
