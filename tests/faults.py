@@ -82,7 +82,7 @@ def started(start, *args, **options):
         try:
             return start(*args, **options)
         except Exception as error:
-            if "timed out during startup" not in str(error):
+            if "timed out" not in str(error).lower():
                 raise
     return start(*args, **options)
 

@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 import zipfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -77,7 +78,9 @@ def start_head(exits, log):
         running(script, *options, env=variables, cwd=log.parent, stdout=file, stderr=file)
     )
     eventually(lambda: process.poll() is not None or "block forever" in log.read_text(), 300)
+    time.sleep(2)  # only now does Ray look, once a second, for parts of it that failed to start
     assert process.poll() is None, log.read_text()
+    assert "exited unexpectedly" not in log.read_text(), log.read_text()
     url = f"http://127.0.0.1:{dashboard}"
     return SimpleNamespace(url=url, port=port, process=psutil.Process(process.pid), log=log)
 

@@ -30,14 +30,18 @@ Totals = list[tuple[Member, Any]]
 @contextmanager
 def ray_pool(settings: Ray, source: Source, code: Any) -> Iterator["RayPool"]:
     # Functions travel with each order. Sent now too, one that cannot travel is found at once.
-    with shipping.packed((source, list(filter(callable, code))), source.name, code) as packed:
-        with connected(settings), machine.blas_threads(1):
-            crew = Crew(settings, packed)
-            try:
-                crew.assemble()
-                yield RayPool(crew, settings)
-            finally:
-                crew.disband()
+    cargo = source, list(filter(callable, code))
+    with (
+        shipping.packed(cargo, source.name, code) as packed,
+        connected(settings),
+        machine.blas_threads(1),
+    ):
+        crew = Crew(settings, packed)
+        try:
+            crew.assemble()
+            yield RayPool(crew, settings)
+        finally:
+            crew.disband()
 
 
 class RayPool:
