@@ -73,7 +73,7 @@ class Operators:
         states = probe_states(simulator, count)
         if isinstance(space, Box):
             actions = space.sample(len(states), self._rng)
-            apart = actions / space.width
+            apart: Array = actions / space.width
         else:
             mask = simulator.feasible(states)
             rows, columns = np.nonzero(np.ones((len(states), space.n)) if mask is None else mask)
