@@ -14,7 +14,7 @@ from typing import Any
 
 import numba
 import numpy as np
-from numba.core import event, types
+from numba.core import event, registry, types
 
 logger = logging.getLogger("distampi")
 _LOCK = threading.RLock()
@@ -31,6 +31,11 @@ def reads(dtype: Any, ndim: int) -> types.Array:
 def writes(dtype: Any, ndim: int) -> types.Array:
     """The type of an output array."""
     return types.Array(numba.from_dtype(np.dtype(dtype)), ndim, "C")
+
+
+def warm_up() -> None:
+    """Do now what numba would do on the first call of any loop: it takes half a second."""
+    registry.cpu_target.target_context.refresh()
 
 
 class _Announcer(event.Listener):

@@ -31,3 +31,11 @@ def test_the_tutorials_config_is_valid():
 def test_the_reference_explains_every_column_and_setting():
     names = [*history.SCHEMA.names, *da.AMPI.model_fields, *da.problems.__all__]
     assert [name for name in names if f"`{name}`" not in REFERENCE] == []
+
+
+def test_the_readmes_example_runs_and_says_what_happens(capsys, monkeypatch):
+    monkeypatch.setattr("distampi.runtime.pool.default_cluster", da.Local)
+    exec("\n".join(python_blocks("../README.md")), {"__name__": __name__})
+    actions, estimate = capsys.readouterr().out.splitlines()
+    assert actions == "[0 1]"
+    assert float(estimate) < 0.3

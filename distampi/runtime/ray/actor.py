@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import ray
 from ray.exceptions import RayTaskError
 
-from distampi import machine
+from distampi import compiling, machine
 from distampi.errors import ClusterError, DistampiError, ProblemError
 from distampi.runtime.clusters import Ray
 from distampi.runtime.pool import Order, add
@@ -84,6 +84,7 @@ class Actor:
         spill, self._lifeline = _mortal_folder(settings.spill)
         self._pool = ThreadPool(source, settings.cpus, budget, spill)
         self._pool.__enter__()
+        compiling.warm_up()  # or its first block would make it look slow, and it would get few
         self._number, self._total = -1, None
         self._order: tuple[Any, Order] | None = None
         node = ray.get_runtime_context().get_node_id()
