@@ -1,4 +1,4 @@
-"""Settings for where a run happens. They never change its samples, so a run can resume elsewhere."""
+"""Settings for where a run happens. They never change its samples, so it can resume elsewhere."""
 
 from typing import Annotated, Literal
 
