@@ -66,7 +66,10 @@ class RayPool:
     def _record(self, order: Order) -> Record:
         kept = bool(order.key)
         if kept not in self._records or self._records[kept].order is not order:
-            self._records[kept] = Record(order, ray.put(order))
+            before, record = self._records.get(kept), Record(order, ray.put(order))
+            if before and before.order.draw.rows(1) == order.draw.rows(1):
+                record.hints = before.paces
+            self._records[kept] = record
             if kept:
                 for member in self.crew.members:
                     member.holds.clear()

@@ -24,6 +24,8 @@ OVERDUE_SECONDS, FIRST_BLOCK_SECONDS = 60.0, 600.0
 STRIKES = 4
 #: A call is kept this short, so that deadlines stay tight and newcomers find work.
 _CALL_SECONDS = 2.0
+#: The part of its share that a worker of known pace gets in its first call. Calls cost time.
+_AT_ONCE = 0.95
 
 
 def take(queue: list[range], count: int) -> list[range]:
@@ -52,6 +54,8 @@ class Record:
     paces: dict[tuple[Any, bool], dict[Member, float]] = field(
         default_factory=lambda: defaultdict(dict)
     )
+    #: The paces of the order before, if its blocks were alike. They size calls, but not deadlines.
+    hints: dict[tuple[Any, bool], dict[Member, float]] = field(default_factory=dict)
     #: The workers that were lost in a row with only this block in hand.
     strikes: Counter[int] = field(default_factory=Counter)
 
@@ -72,6 +76,7 @@ class Schedule:
         self._crew, self._settings, self._record = crew, settings, record
         self._request = request
         self._paces = {making: record.paces[function, making] for making in (False, True)}
+        self._hints = {making: record.hints.get((function, making), {}) for making in (False, True)}
         self._own: dict[Member, list[range]] = {}
         if record.order.key:
             for member in crew.members:
@@ -82,9 +87,12 @@ class Schedule:
             [0, *(r.stop for r in held)], [*(r.start for r in held), blocks.stop], strict=True
         )
         self._open = [range(start, stop) for start, stop in edges if start < stop]
+        self._at_first = _length(self._open)
         #: Blocks that were being made when a worker was lost. They go out one by one.
         self._suspects: list[range] = []
         self._counted: dict[Member, list[range]] = {}
+        #: Seconds and blocks so far. A single short call would give a noisy pace.
+        self._timed: dict[tuple[Member, bool], tuple[float, int]] = {}
         self._totals: dict[Member, Any] = {}
         self._calls: dict[Any, _Call] = {}
 
@@ -108,11 +116,15 @@ class Schedule:
     def _portion(self, member: Member, making: bool) -> int:
         """How many blocks to give it in one call."""
         cpus, members, paces = self._settings.cpus, len(self._crew.members), self._paces[making]
-        if not (pace := paces.get(member)):
+        hints = self._hints[making]
+        if not (pace := paces.get(member) or hints.get(member)):
             return cpus  # one for each thread, to learn its pace
         # The head answers some 500 calls a second, so a large crew gets longer ones.
         count = max(_CALL_SECONDS, members / 500) / pace
-        if making:  # half of a fair share of what is left, so that all finish together
+        if making and member not in paces:  # most of the share that it earned last time
+            speeds = sum(1 / hints.get(other, pace) for other in self._crew.members)
+            count = min(count, _AT_ONCE * self._at_first / pace / speeds)
+        elif making:  # half of a fair share of what is left, so that all finish together
             count = min(count, min(paces.values()) / pace * _length(self._open) / (2 * members))
         return max(cpus, int(count))
 
@@ -129,7 +141,9 @@ class Schedule:
             blocks = take(self._open, self._portion(member, making))
         elif member not in self._counted or member in self._totals:
             return
-        last = not (self._open or self._suspects or self._own.get(member))
+        # It reports its total if the others may well take all that is left.
+        few = _length(self._open) < len(self._crew.members) * self._settings.cpus
+        last = few and not (self._suspects or self._own.get(member))
         self._totals.pop(member, None)
         apply = member.handle.apply.options(num_returns=2)
         receipt, total = apply.remote(self._request, blocks, last)
@@ -161,7 +175,10 @@ class Schedule:
         if not call.blocks:
             return
         self._counted.setdefault(member, []).extend(call.blocks)
-        self._paces[call.making][member] = seconds / _length(call.blocks)
+        spent, done = self._timed.get((member, call.making), (0.0, 0))
+        spent, done = spent + seconds, done + _length(call.blocks)
+        self._timed[member, call.making] = spent, done
+        self._paces[call.making][member] = spent / done
         self._record.strikes.pop(call.blocks[0][0], None)
         if call.making and self._record.order.key:
             member.holds.extend(call.blocks)
