@@ -14,8 +14,9 @@ from distampi.data.folder import Folder, Location
 from distampi.data.source import Source
 from distampi.errors import SettingsError
 from distampi.method import AMPI
+from distampi.rkhs.devices import Device
 from distampi.runtime.clusters import Local, Ray
-from distampi.runtime.pool import Pooled, open_pool
+from distampi.runtime.pool import Pooled, head_device, open_pool
 from distampi.schemes.base import Context, Scheme
 from distampi.schemes.frugal import Frugal
 from distampi.schemes.literal import Literal
@@ -30,7 +31,7 @@ def solve(
     seed: int = 0,
     cluster: Ray | Local | None = None,
     out: Location | None = None,
-    device: str = "cpu",
+    device: Device = "cpu",
     keep_rollouts: bool = False,
     callback: Callable[[Solution], None] | None = None,
 ) -> Solution:
@@ -45,6 +46,9 @@ def solve(
     out
         A folder or URI that gets a checkpoint after every iteration. Called again with the same
         `out` and settings, the run resumes.
+    device
+        "cuda" computes the Nyström basis on GPUs: this machine's first, or one for each Ray actor.
+        A run may resume on another device.
     keep_rollouts
         Also write every block of samples under `out`, as an Arrow file.
     callback
@@ -66,9 +70,10 @@ def solve(
                 stored, rows = found
                 if stored["status"] != "unfinished":
                     reference = getattr(method.backup, "reference", None)
-                    return restore(stored, rows, data.feasible, reference)
+                    here = head_device(cluster, device)
+                    return restore(stored, rows, data.feasible, reference, here)
                 state = stored["state"]
-        pool = exits.enter_context(open_pool(cluster, data, [source, *method.functions()]))
+        pool = exits.enter_context(open_pool(cluster, data, [source, *method.functions()], device))
         clock = _Clock()
         scheme = (Literal if method.literal else Frugal)(Context(method, data, pool, seed), state)
         while True:

@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field, NonNegativeInt
 from distampi.errors import SettingsError
 from distampi.method import AMPI
 from distampi.problems import Growth, Inventory, Manufactured, Pursuit, Replacement
+from distampi.rkhs.devices import Device, named
 from distampi.runtime.clusters import Cluster, Ray
 from distampi.spec import Spec, resolve
 
@@ -68,6 +69,7 @@ class Config(Spec):
     method: AMPI
     seed: NonNegativeInt = 0
     cluster: Cluster | None = None
+    device: Device = "cpu"
     keep_rollouts: bool = False
 
     @classmethod
@@ -83,6 +85,10 @@ class Config(Spec):
     def source(self) -> Any:
         """What `solve` takes as its first argument."""
         return self.problem.build() if isinstance(self.problem, Imported) else self.problem
+
+    def device_with(self, device: str | None) -> Device:
+        """The file's device, or the command line's."""
+        return self.device if device is None else named(device)
 
     def cluster_with(self, workers: int | None, address: str | None) -> Cluster | None:
         """The file's cluster, changed by the command line. Either option means Ray."""

@@ -16,7 +16,9 @@ from distampi.data.folder import Folder, Location
 from distampi.errors import SettingsError
 from distampi.method import AMPI
 from distampi.problems.protocol import Simulator
+from distampi.rkhs import devices
 from distampi.rkhs.actions import OneHot
+from distampi.rkhs.features import KernelFeatures
 from distampi.rkhs.function import QFunction
 from distampi.spaces import Array, Box, Domain, Joint
 from distampi.storage import checkpoints, snapshot
@@ -48,6 +50,8 @@ class Solution:
     #: Every setting as it was used, in the form of a config file's [method] table.
     settings: dict[str, Any]
     feasible: Feasible = field(default=_unmasked)
+    #: Where its methods compute. It is not stored.
+    device: devices.Device = "cpu"
 
     def __repr__(self) -> str:
         return f"Solution({self.status} after {self.history.num_rows} iterations, {self.domain})"
@@ -65,9 +69,10 @@ class Solution:
         batch, single = self._states(states)
         q, features = self.policy.q, self.policy.q.actions
         if actions is not None:
-            (values,) = _spread(lambda s, a: (q(s, a),), batch, self._actions(actions, len(batch)))
+            taken = self._actions(actions, len(batch))
+            (values,) = _spread(self._on_device(lambda s, a: (q(s, a),)), batch, taken)
         elif isinstance(features, OneHot):
-            (values,) = _spread(lambda s: (q.rows(s) + q.offset,), batch)
+            (values,) = _spread(self._on_device(lambda s: (q.rows(s) + q.offset,)), batch)
             values = values.reshape(len(batch), *features.space.shape)
         else:
             raise SettingsError("The actions are continuous, so call q(states, actions).")
@@ -129,12 +134,16 @@ class Solution:
             "settings": self.settings,
         }
 
+    def _on_device(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return devices.using(self.device)(function)
+
     def _consult(
         self, states: Any, read: Callable[[Choice], Array], detail: int = 1, threads: bool = True
     ) -> Array:
         batch, single = self._states(states)
         mask = self.feasible(batch)
 
+        @self._on_device
         def apply(states: Array, mask: Array | None = None) -> tuple[Array, ...]:
             return consult(self.policy, states, mask, lambda choice: (read(choice),), detail)
 
@@ -209,20 +218,37 @@ class _Missing:
 
 
 def load(
-    path: Location, *, problem: Any = None, reference: Callable[..., Any] | None = None
+    path: Location,
+    *,
+    problem: Any = None,
+    reference: Callable[..., Any] | None = None,
+    device: devices.Device = "cpu",
 ) -> Solution:
     """Read a saved solution, or the last checkpoint in a run's `out` folder. It runs no code.
 
     If the policy depends on the problem's `feasible` method or on a `reference` function, pass
-    those again to use `value`, `probabilities` or `act`.
+    those again to use `value`, `probabilities` or `act`. With `device="cuda"`, a Nyström
+    solution is evaluated on the GPU, wherever it was solved.
     """
+    devices.require(device)
     simulator = None if problem is None else Simulator(problem)
     feasible = simulator.feasible if simulator and simulator.masked else None
-    return restore(*checkpoints.read_any(Folder.at(path)), feasible, reference)
+    solution = restore(*checkpoints.read_any(Folder.at(path)), feasible, reference, device)
+    if device == "cuda" and not isinstance(
+        getattr(solution.policy.q, "features", None), KernelFeatures
+    ):
+        raise SettingsError(
+            f"{path} holds a solution on a Grid, which runs on CPUs only. Use device='cpu'."
+        )
+    return solution
 
 
 def restore(
-    stored: dict[str, Any], history: pa.Table, feasible: Feasible | None, reference: Any
+    stored: dict[str, Any],
+    history: pa.Table,
+    feasible: Feasible | None,
+    reference: Any,
+    device: devices.Device = "cpu",
 ) -> Solution:
     """The inverse of `Solution.describe`."""
     if "feasible" not in stored["needs"]:
@@ -234,7 +260,7 @@ def restore(
     limits = stored["limits"] and tuple(stored["limits"])
     policy = Policy(stored["q"], backup, stored["earlier"], limits)
     domain = Domain(**stored["domain"])
-    return Solution(domain, policy, history, stored["status"], stored["settings"], feasible)
+    return Solution(domain, policy, history, stored["status"], stored["settings"], feasible, device)
 
 
 def assemble(
@@ -254,4 +280,6 @@ def assemble(
     settings = used.model_dump(mode="json", exclude_none=True, exclude=left_out)  # type: ignore[arg-type]
     if listed:  # as the array that Q has anyway, which a checkpoint then stores once
         settings["basis"]["centers"] = policy.q.features.centers  # type: ignore[union-attr]
-    return Solution(domain, policy, history, status, settings, feasible or _unmasked)
+    return Solution(
+        domain, policy, history, status, settings, feasible or _unmasked, devices.active()
+    )

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from distampi.cli.options import Address, ConfigFile, Workers
+from distampi.cli.options import Address, ConfigFile, Device, Workers
 
 
 def evaluate(
@@ -13,16 +13,21 @@ def evaluate(
     samples: Annotated[int | None, typer.Option(help="Simulator steps to spend.")] = None,
     workers: Workers = None,
     address: Address = None,
+    device: Device = None,
 ) -> None:
     """Say how far a stored solution is from the optimum of the config's problem."""
     from distampi.cli import display
     from distampi.config import Config
     from distampi.diagnostics import diagnose
+    from distampi.rkhs import devices
     from distampi.solution import load
 
     settings = Config.read(config)
     problem, cluster = settings.source(), settings.cluster_with(workers, address)
     reference = getattr(settings.method.backup, "reference", None)
-    stored = load(solution, problem=problem, reference=reference)
-    found = diagnose(problem, stored, samples=samples, seed=settings.seed, cluster=cluster)
+    stored = load(
+        solution, problem=problem, reference=reference, device=settings.device_with(device)
+    )
+    with devices.using(stored.device):
+        found = diagnose(problem, stored, samples=samples, seed=settings.seed, cluster=cluster)
     display.show(display.diagnosis(found))

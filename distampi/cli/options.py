@@ -8,3 +8,6 @@ import typer
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A TOML file.")]
 Workers = Annotated[int | None, typer.Option(help="Run on so many Ray actors.")]
 Address = Annotated[str | None, typer.Option(help="Run on the Ray cluster at host:port.")]
+Device = Annotated[
+    str | None, typer.Option(metavar="cpu|cuda", help="Where to compute the Nyström basis.")
+]

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from distampi.cli.options import Address, ConfigFile, Workers
+from distampi.cli.options import Address, ConfigFile, Device, Workers
 
 
 def solve(
@@ -14,12 +14,14 @@ def solve(
     ] = None,
     workers: Workers = None,
     address: Address = None,
+    device: Device = None,
 ) -> None:
     """Solve the problem that a config file describes."""
     from distampi import ampi
     from distampi.cli import display
     from distampi.config import Config
     from distampi.diagnostics import diagnose
+    from distampi.rkhs import devices
 
     settings = Config.read(config)
     problem, cluster = settings.source(), settings.cluster_with(workers, address)
@@ -30,10 +32,12 @@ def solve(
             seed=settings.seed,
             cluster=cluster,
             out=out,
+            device=settings.device_with(device),
             keep_rollouts=settings.keep_rollouts,
             callback=report,
         )
     display.show(display.summary(problem, solution, cluster))
     print(f"\n{display.as_config(solution)}", flush=True)
-    found = diagnose(problem, solution, seed=settings.seed, cluster=cluster)
+    with devices.using(solution.device):
+        found = diagnose(problem, solution, seed=settings.seed, cluster=cluster)
     display.show(display.diagnosis(found))

@@ -1,6 +1,7 @@
 """What the coordinator needs from its workers, and samples as the mathematics sees them."""
 
 import itertools
+import logging
 import os
 import sys
 import time
@@ -12,7 +13,11 @@ from typing import Any, NamedTuple, Protocol
 from distampi.batch import Tally
 from distampi.data.source import Draw, Source
 from distampi.errors import SettingsError
+from distampi.rkhs import devices
+from distampi.rkhs.devices import Device
 from distampi.runtime.clusters import Local, Ray
+
+logger = logging.getLogger("distampi")
 
 _KEYS = itertools.count(1)
 
@@ -37,6 +42,10 @@ def add(a: Any, b: Any) -> Any:
 
 
 class Pool(Protocol):
+    @property
+    def device(self) -> Device:
+        """Where the workers compute kernel values."""
+
     @property
     def recoveries(self) -> int:
         """The workers that were lost so far, and whose blocks were rebuilt."""
@@ -99,19 +108,45 @@ def default_cluster() -> Local | Ray:
     return Local()
 
 
+def chosen_cluster(given: Local | Ray | None) -> Local | Ray:
+    if not isinstance(given, Local | Ray | None):
+        raise SettingsError(f"cluster must be da.Ray(...), da.Local(...) or None; got {given!r}.")
+    return given or default_cluster()
+
+
+def head_device(cluster: Local | Ray | None, device: Device) -> Device:
+    """Where this process does its own part. The head of a Ray cluster need not have a GPU."""
+    try:
+        devices.require(device)
+    except devices.NoGpuError as error:
+        if isinstance(chosen_cluster(cluster), Local):
+            raise
+        logger.warning(
+            "only the workers use GPUs; this process factors the preconditioner on its CPUs (%s)",
+            error,
+        )
+        return "cpu"
+    return device
+
+
 @contextmanager
-def open_pool(cluster: Local | Ray | None, source: Source, code: Any = ()) -> Iterator[Pool]:
-    """Start the workers, and stop them afterwards. `code` lists the user's objects to ship."""
-    cluster = cluster or default_cluster()
-    if isinstance(cluster, Local):
-        from distampi.runtime.threads import ThreadPool
+def open_pool(
+    cluster: Local | Ray | None, source: Source, code: Any = (), device: Device | None = None
+) -> Iterator[Pool]:
+    """Start the workers, and stop them afterwards. `code` lists the user's objects to ship.
 
-        with ThreadPool(source, cluster.threads, cluster.budget(), cluster.spill) as pool:
-            yield pool
-    elif isinstance(cluster, Ray):
-        from distampi.runtime.ray.pool import ray_pool
+    Left out, `device` is the one that the caller is using.
+    """
+    cluster, device = chosen_cluster(cluster), device or devices.active()
+    with devices.using(head_device(cluster, device)):
+        if isinstance(cluster, Local):
+            from distampi.runtime.threads import ThreadPool
 
-        with ray_pool(cluster, source, code) as actors:
-            yield actors
-    else:
-        raise SettingsError(f"cluster must be da.Ray(...), da.Local(...) or None; got {cluster!r}.")
+            budget = cluster.budget()
+            with ThreadPool(source, cluster.threads, budget, cluster.spill, device) as pool:
+                yield pool
+        else:
+            from distampi.runtime.ray.pool import ray_pool
+
+            with ray_pool(cluster, source, code, device) as actors:
+                yield actors

@@ -14,6 +14,8 @@ from typing import Any, Self
 from distampi import machine
 from distampi.batch import Batch, Tally
 from distampi.data.source import Source
+from distampi.rkhs import devices
+from distampi.rkhs.devices import Device
 from distampi.runtime.pool import Order, add
 from distampi.runtime.store import Store
 
@@ -23,8 +25,11 @@ class ThreadPool:
 
     recoveries = 0
 
-    def __init__(self, source: Source, threads: int | None, budget: int, spill: str | None) -> None:
-        self.threads = threads or machine.cores()
+    def __init__(
+        self, source: Source, threads: int | None, budget: int, spill: str | None, device: Device
+    ) -> None:
+        devices.require(device)
+        self.threads, self.device = threads or machine.cores(), device
         self.store, self._key = Store(budget, spill), 0
         self._source = source
         self._copies = [source.fork() for _ in range(self.threads - 1)]
@@ -62,7 +67,8 @@ class ThreadPool:
 
         def work(source: Source | None) -> Any:
             try:
-                return self._apply(source, order, queue, function, args)
+                with devices.using(self.device):
+                    return self._apply(source, order, queue, function, args)
             finally:
                 for _ in queue:  # after an error or Ctrl-C, leave the others nothing to do
                     pass

@@ -12,8 +12,8 @@ from distampi.ampi import solve
 from distampi.data.folder import Folder, Location
 from distampi.errors import SettingsError, StorageError
 from distampi.method import AMPI
-from distampi.runtime.clusters import Cluster, Local, Ray
-from distampi.runtime.pool import default_cluster
+from distampi.runtime.clusters import Cluster, Local
+from distampi.runtime.pool import chosen_cluster
 from distampi.solution import Solution
 from distampi.storage.lease import Lease
 from distampi.study import scaling, store
@@ -83,9 +83,7 @@ def carry_out(
     callback: Callable[[Run, Record, int], None] | None = None,
 ) -> store.Results:
     """Do the missing runs. `callback` gets each with its record, and the number still to come."""
-    cluster = cluster or default_cluster()
-    if not isinstance(cluster, Local | Ray):
-        raise SettingsError(f"cluster must be da.Ray(...), da.Local(...) or None; got {cluster!r}.")
+    cluster = chosen_cluster(cluster)
     folder, entries = None if out is None else Folder.at(out), [_entry(run) for run in runs]
     about = {"title": study.title, "target": study.target, "method": dump(method)}
     about["problem"] = list(dict.fromkeys(run.point.name for run in runs))

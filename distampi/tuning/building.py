@@ -1,6 +1,7 @@
 """From complete settings to a basis that is ready to fit, or to a refusal if it would not fit."""
 
 import math
+import warnings
 
 import numpy as np
 
@@ -143,6 +144,12 @@ def build(method: AMPI, source: Source, pool: Pool, seed: int, precision: Precis
     assert isinstance(method.ridge, float)
     assert spec.tolerance is not None
     if isinstance(spec, Grid):
+        if pool.device == "cuda":  # the choice ignores the device, so a run can resume on another
+            warnings.warn(
+                "The basis was left out and Grid was chosen, which runs on CPUs and leaves the "
+                "GPU idle. Give basis=Nystrom() to use the GPU, or device='cpu' to free it.",
+                stacklevel=1,
+            )
         assert isinstance(spec.cells, tuple)
         assert not isinstance(domain.actions, Box)
         features, sample = (

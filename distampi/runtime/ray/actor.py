@@ -16,6 +16,7 @@ from ray.exceptions import RayTaskError
 
 from distampi import compiling, machine
 from distampi.errors import ClusterError, DistampiError, ProblemError
+from distampi.rkhs.devices import Device
 from distampi.runtime.clusters import Ray
 from distampi.runtime.pool import Order, add
 from distampi.runtime.threads import ThreadPool
@@ -73,7 +74,7 @@ class Failure(NamedTuple):
 class Actor:
     """Ray never restarts it: one that lost its running total would give a wrong sum."""
 
-    def start(self, packed: bytes, settings: Ray) -> Badge:
+    def start(self, packed: bytes, settings: Ray, device: Device) -> Badge:
         """The user's code loads here, because a constructor's error looks like a crash."""
         os.environ["HOME"] = os.environ.get("DISTAMPI_HOME") or os.path.expanduser("~")
         try:
@@ -82,7 +83,7 @@ class Actor:
             raise missing_module(error) from None
         budget = settings.budget(max(1, machine.cores() // settings.cpus))
         spill, self._lifeline = _mortal_folder(settings.spill)
-        self._pool = ThreadPool(source, settings.cpus, budget, spill)
+        self._pool = ThreadPool(source, settings.cpus, budget, spill, device)
         self._pool.__enter__()
         compiling.warm_up()  # or its first block would make it look slow, and it would get few
         self._number, self._total = -1, None

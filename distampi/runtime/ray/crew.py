@@ -17,6 +17,7 @@ from ray.exceptions import (
 )
 
 from distampi.errors import ClusterError, DistampiError
+from distampi.rkhs.devices import Device
 from distampi.runtime.clusters import Ray
 from distampi.runtime.ray.actor import Actor, Badge, Failure
 
@@ -70,7 +71,8 @@ def finished(references: list[Any], seconds: float) -> list[Any]:
 
 
 class Crew:
-    def __init__(self, settings: Ray, packed: bytes) -> None:
+    def __init__(self, settings: Ray, packed: bytes, device: Device) -> None:
+        self.device = device
         self.members: list[Member] = []
         self.losses = 0
         self._settings, self._source = settings, ray.put(packed)
@@ -113,7 +115,7 @@ class Crew:
             self._next_census = now + max(_CENSUS_SECONDS, 50 * (time.monotonic() - now))
         for _ in range(self._wanted - len(self.members) - len(self._starting)):
             handle = self._class.remote()
-            self._starting[handle.start.remote(self._source, self._settings)] = handle
+            self._starting[handle.start.remote(self._source, self._settings, self.device)] = handle
         if self._starting:
             for reference in finished(list(self._starting), seconds):
                 self._welcome(reference)

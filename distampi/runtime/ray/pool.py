@@ -13,6 +13,7 @@ from distampi import machine
 from distampi.batch import Tally
 from distampi.data.source import Source
 from distampi.errors import ClusterError
+from distampi.rkhs.devices import Device
 from distampi.runtime.clusters import Ray
 from distampi.runtime.pool import Order, add
 from distampi.runtime.ray import shipping
@@ -28,7 +29,7 @@ Totals = list[tuple[Member, Any]]
 
 
 @contextmanager
-def ray_pool(settings: Ray, source: Source, code: Any) -> Iterator["RayPool"]:
+def ray_pool(settings: Ray, source: Source, code: Any, device: Device) -> Iterator["RayPool"]:
     # Functions travel with each order. Sent now too, one that cannot travel is found at once.
     cargo = source, list(filter(callable, code))
     with (
@@ -36,7 +37,7 @@ def ray_pool(settings: Ray, source: Source, code: Any) -> Iterator["RayPool"]:
         connected(settings),
         machine.blas_threads(1),
     ):
-        crew = Crew(settings, packed)
+        crew = Crew(settings, packed, device)
         try:
             crew.assemble()
             yield RayPool(crew, settings)
@@ -51,6 +52,10 @@ class RayPool:
         self._records: dict[bool, Record] = {}
         #: The totals that the head has received.
         self.received = 0
+
+    @property
+    def device(self) -> Device:
+        return self.crew.device
 
     @property
     def recoveries(self) -> int:
