@@ -17,7 +17,9 @@ from distampi.evaluation import BRM, LSTD, Falkon, Rollout
 from distampi.games import exploitability
 from distampi.method import AMPI, PaperRidge
 from distampi.problems.checker import check
+from distampi.problems.gym import from_gymnasium
 from distampi.problems.protocol import Problem
+from distampi.problems.stepwise import from_function
 from distampi.rkhs.grid import Grid
 from distampi.rkhs.kernels import Gaussian, Matern
 from distampi.rkhs.nystrom import Nystrom
@@ -64,6 +66,8 @@ __all__ = [
     "diagnose",
     "exploitability",
     "fit_rates",
+    "from_function",
+    "from_gymnasium",
     "load",
     "load_study",
     "problems",
