@@ -39,3 +39,15 @@ def test_the_readmes_example_runs_and_says_what_happens(capsys, monkeypatch):
     actions, estimate = capsys.readouterr().out.splitlines()
     assert actions == "[0 1]"
     assert float(estimate) < 0.3
+
+
+def test_the_gymnasium_tutorial_runs_and_says_what_happens(monkeypatch):
+    monkeypatch.setattr("distampi.runtime.pool.default_cluster", da.Local)
+    script = {"__name__": __name__}
+    exec("\n".join(python_blocks("gymnasium.md")), script)
+    assert script["returns"].mean() > 50  # random actions get about 22
+    assert script["flows"] == [1, 0, -1]
+    assert script["choices"].tolist() == [0, 1]
+    text = (ROOT / "docs" / "gymnasium.md").read_text(encoding="utf-8")
+    table = tomllib.loads(text.split("```toml")[1].split("```")[0])["problem"]
+    assert da.problems.Gymnasium(**table).build().domain.states.periodic == (0,)

@@ -40,15 +40,16 @@ def step_each(
             try:
                 after, reward, ended = answer
                 # NumPy would repeat one number along the row, and take anything for a flag.
-                if (dim > 1 and len(after) != dim) or (ended and ended != 1) or ended is None:
+                if (dim > 1 and len(after) != dim) or ended not in (False, True):
                     raise ValueError
-                following[row], rewards[row], flags[row] = after, float(reward), ended
+                following[row], flags[row] = after, bool(ended)
+                rewards[row] = float(reward.item() if type(reward) is np.ndarray else reward)
             except (TypeError, ValueError):
                 raise ProblemError(
                     f"{who} returned {reprlib.repr(answer)} for {at(row)}. Return (next_state, "
                     f"reward, terminated): a state of length {dim}, a number, and True or False."
                 ) from None
-    return following, np.array(rewards), np.array(flags, dtype=bool).reshape(n)
+    return following, np.array(rewards), np.array(flags, dtype=bool)
 
 
 def _rows(answers: Iterable[Any], who: str) -> Array:

@@ -44,7 +44,7 @@ class Gymnasium(Spec):
         from distampi.problems.gym.making import recipe
         from distampi.problems.gym.problem import Environment
 
-        make, env = recipe(self.env_id, self.arguments)
+        make, env = recipe(self.env_id, self.arguments, list(Gymnasium.model_fields))
         hooks = Hooks.of(env, self.get_state, self.set_state, self.state_of, self.bounds)
         return Environment(make, env, hooks, self.gamma)
 

@@ -1,5 +1,6 @@
 """How to read and set a state, and its bounds. Nothing else is known about any environment."""
 
+import numbers
 import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,6 +29,10 @@ def _set(env: Any, state: Array) -> None:
     env.state = state
 
 
+def _set_number(env: Any, state: Array) -> None:
+    env.state = state[0]
+
+
 def _same(observation: Any) -> Any:
     return observation
 
@@ -50,7 +55,7 @@ def _classic(env: Any) -> tuple[Box | None, Callable[[Any], Any]]:
     """The bounds of `env.state`, and how an observation gives it."""
     match env:
         case classic_control.CartPoleEnv():
-            # Gymnasium does not bound the speeds. A pole that turns faster falls within 6 steps.
+            # Gymnasium does not bound the speeds. No push can catch a pole that turns faster.
             return _around_zero(env.x_threshold, 3.0, env.theta_threshold_radians, 3.5), _same
         case classic_control.MountainCarEnv() | classic_control.Continuous_MountainCarEnv():
             return Box([env.min_position, -env.max_speed], [env.max_position, env.max_speed]), _same
@@ -76,9 +81,11 @@ class Hooks:
     @classmethod
     def of(cls, env: Env, get_state: Any, set_state: Any, state_of: Any, bounds: Any) -> Self:
         known, inverse = _classic(env.unwrapped) if get_state is None else (None, _same)
-        return cls(
-            get_state or _get, set_state or _set, state_of or inverse, bounds or known, not state_of
-        )
+        if set_state is None:
+            env.reset(seed=0)  # there may be no state before
+            number = isinstance(getattr(env.unwrapped, "state", None), numbers.Real)
+            set_state = _set_number if number else _set
+        return cls(get_state or _get, set_state, state_of or inverse, bounds or known, not state_of)
 
     def read(self, env: Env) -> Array:
         """A (d,) copy of the state."""

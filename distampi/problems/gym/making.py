@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import difflib
 import reprlib
 from collections.abc import Callable
 from functools import partial
@@ -29,8 +30,11 @@ _BOOKKEEPERS = (
 )
 
 
-def recipe(given: Any, arguments: dict[str, Any]) -> tuple[Make, Env]:
-    """A function that makes the environment in any process, and the one that the user means."""
+def recipe(given: Any, arguments: dict[str, Any], settings: list[str]) -> tuple[Make, Env]:
+    """A function that makes the environment in any process, and the one that the user means.
+
+    An argument that it does not take may be a misspelling of one of our `settings`.
+    """
     if isinstance(given, str) and ":" in given and given.rpartition(":")[2].isidentifier():
         given = resolve(given)  # not Gymnasium's own "module:Name-v0"
     if isinstance(given, gymnasium.Env):
@@ -46,16 +50,22 @@ def recipe(given: Any, arguments: dict[str, Any]) -> tuple[Make, Env]:
     try:
         made = gymnasium.make(given, **arguments) if isinstance(given, str) else given(**arguments)
     except (gymnasium.error.Error, ModuleNotFoundError, TypeError) as error:
-        raise SettingsError(f"Cannot make the environment {given!r}: {error}") from error
+        close = [near for name in arguments for near in difflib.get_close_matches(name, settings)]
+        hint = f". Did you mean {close[0]!r}?" if close and isinstance(error, TypeError) else ""
+        raise SettingsError(f"Cannot make the environment {given!r}: {error}{hint}") from error
     env = _checked(made)
     if not isinstance(given, str):
         return partial(given, **arguments), env
     # A cluster's workers lack this process's registry, so they get the entry itself.
     assert env.unwrapped.spec is not None
     spec = gymnasium.spec(env.unwrapped.spec.id)
-    if isinstance(spec.entry_point, str):
-        spec = dataclasses.replace(spec, entry_point=load_env_creator(spec.entry_point))
+    spec = dataclasses.replace(spec, entry_point=loaded(spec.entry_point))
     return partial(gymnasium.make, spec, **arguments), env
+
+
+def loaded(entry_point: Any) -> Any:
+    """The entry point as code, which can be sent to workers that cannot import its name."""
+    return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
 
 
 def _not_an_environment(given: Any) -> SettingsError:

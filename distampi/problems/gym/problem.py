@@ -1,27 +1,21 @@
 """An environment as a problem, and a solution as the environment's policy."""
 
-import numbers
 import warnings
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
-from gymnasium.wrappers import TimeLimit
 
 from distampi.errors import ProblemError, SettingsError
 from distampi.problems.gym.actions import Actions
 from distampi.problems.gym.hooks import Hooks
 from distampi.problems.gym.making import Env, Make, layers, name_of
+from distampi.problems.gym.playing import play
 from distampi.problems.gym.stepping import Single
 from distampi.problems.gym.trial import Trial
 from distampi.problems.gym.verifying import vector_form, verify
 from distampi.spaces import Array, Domain
-
-#: Episodes that run side by side, so that the solution is asked for many actions at once.
-_ABREAST = 128
-#: The steps after which an episode with no time limit is taken to be endless.
-_ENDLESS = 10_000
 
 
 class Acting(Protocol):
@@ -111,41 +105,13 @@ class Environment:
         or has had `max_steps`. The solution acts on the observations if they give the state, and
         otherwise on `get_state`.
         """
-        given = ("episodes", episodes, 1), ("seed", seed, 0), ("max_steps", max_steps, 1)
-        for name, value, least in given[: 2 if max_steps is None else 3]:
-            if not isinstance(value, numbers.Integral) or value < least:
-                raise SettingsError(
-                    f"{name} must be a whole number from {least} up; got {value!r}."
-                )
-        seeds = range(seed, seed + episodes)
-        groups = [seeds[start : start + _ABREAST] for start in range(0, episodes, _ABREAST)]
-        return np.concatenate([self._play(solution, group, max_steps) for group in groups])
 
-    def _play(self, solution: Acting, seeds: range, max_steps: int | None) -> Array:
-        envs, totals, steps = [self._make() for _ in seeds], np.zeros(len(seeds)), 0
-        limited = max_steps or any(isinstance(layer, TimeLimit) for layer in layers(envs[0]))
-        try:
-            playing = {i: env.reset(seed=seeds[i])[0] for i, env in enumerate(envs)}
-            while playing and steps != max_steps:
-                if steps == _ENDLESS and not limited:
-                    raise SettingsError(
-                        f"{self.__name__} has no time limit, and an episode has lasted "
-                        f"{_ENDLESS:,} steps. Pass max_steps=... to say where episodes stop."
-                    )
-                if self._observed:
-                    states = self._states(playing.values())
-                else:
-                    states = np.array([self._hooks.read(envs[i]) for i in playing])
-                for i, action in zip(list(playing), self._act(solution, states), strict=True):
-                    playing[i], reward, terminated, truncated, _ = envs[i].step(action)
-                    totals[i] += float(reward)
-                    if terminated or truncated:
-                        del playing[i]
-                steps += 1
-        finally:
-            for env in envs:
-                env.close()
-        return totals
+        def choose(envs: list[Env], observations: list[Any]) -> Array:
+            if self._observed:
+                return self._act(solution, self._states(observations))
+            return self._act(solution, np.array([self._hooks.read(env) for env in envs]))
+
+        return play(self._make, choose, episodes, seed, max_steps)
 
     def _states(self, observations: Any) -> Array:
         states = [np.array(self._hooks.state_of(one), dtype=np.float64) for one in observations]

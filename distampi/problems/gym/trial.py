@@ -55,14 +55,19 @@ class Trial:
         moves, ended = [], False
         for action in self.actions.convert(self.actions.space.sample(_MOST, rng)):
             state, luck = hooks.read(env), rng.bit_generator.state
-            answer = env.step(action.copy())
+            answer: Any = env.step(action.copy())
             if len(answer) != 5:
                 raise ProblemError(
                     f"{name_of(env)}.step returned {len(answer)} values. Return (observation, "
                     "reward, terminated, truncated, info), so that a time limit is not an end."
                 )
             observation, reward, terminated, truncated, _ = answer
-            outcome = hooks.read(env), reward, terminated
+            if np.size(reward) != 1 or not np.isfinite(reward):
+                raise ProblemError(
+                    f"{name_of(env)}.step returned the reward {reward} for the state "
+                    f"{state.tolist()}. Return one finite number."
+                )
+            outcome = hooks.read(env), np.asarray(reward).item(), bool(terminated)
             moves.append(Move(state, action, luck, outcome, self._seen(observation, state.shape)))
             if terminated or truncated:
                 ended = True

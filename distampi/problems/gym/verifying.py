@@ -1,12 +1,13 @@
 """Verifying that a step from a state that was set is the step that the environment would take."""
 
+import dataclasses
 import warnings
 
 import numpy as np
 
 from distampi.errors import ProblemError
 from distampi.problems.gym.hooks import refusal
-from distampi.problems.gym.making import layers, name_of
+from distampi.problems.gym.making import layers, loaded, name_of
 from distampi.problems.gym.stepping import Single, Vector
 from distampi.problems.gym.trial import Move, Trial
 from distampi.problems.stepwise import step_each
@@ -123,8 +124,10 @@ def vector_form(trial: Trial, single: Single) -> Vector | None:
         if isinstance(value, int | float | str) and name != "_np_random_seed"
     }
     for columns in (True, False):
-        vector = Vector(env.spec, trial.hooks, columns)
         try:
+            entry = loaded(env.spec.vector_entry_point)
+            spec = dataclasses.replace(env.spec, vector_entry_point=entry)
+            vector = Vector(spec, trial.hooks, columns)
             with warnings.catch_warnings(action="ignore"):
                 theirs = vars(vector.env().unwrapped)
                 if all(np.all(theirs.get(k, v) == v) for k, v in parameters.items()) and all(
