@@ -13,6 +13,10 @@ class ProblemError(DistampiError, ValueError):
     """The user's simulator, or another function of theirs, returned something unusable."""
 
 
+class LogError(DistampiError, ValueError):
+    """Logged transitions are incomplete or ambiguous, or changed while they were in use."""
+
+
 class TooLargeError(DistampiError, MemoryError):
     """The job would not fit in memory or on disk."""
 

@@ -1,0 +1,150 @@
+"""Arrow columns as numbers, flags and text. An empty cell becomes NaN or null."""
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from distampi.spaces import Array
+
+#: What R, spreadsheets and databases write for a missing value.
+MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null")
+TRUTHS = dict.fromkeys(("true", "t", "yes", "y"), 1.0) | dict.fromkeys(("false", "f", "no", "n"), 0)
+_NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+
+
+class CellError(Exception):
+    """A fault in a column. Whoever catches it knows the file and the column's name."""
+
+    def __init__(self, row: int, fault: str) -> None:
+        self.row, self.fault = row, fault
+
+
+class Notation(NamedTuple):
+    """How text writes numbers. Only if the user `stated` it is 1,234 or 1.234 a whole number."""
+
+    decimal: str = "."
+    stated: bool = False
+
+
+def first(mask: Array) -> int | None:
+    """The first row in which anything is set."""
+    return int(np.argmax(mask.reshape(len(mask), -1).any(axis=1))) if mask.any() else None
+
+
+def simple(column: pa.Array) -> pa.Array:
+    """Without dictionaries, extension types and other layouts of text."""
+    if isinstance(column, pa.ExtensionArray):
+        return simple(column.storage)
+    if pa.types.is_dictionary(column.type):
+        return simple(column.dictionary).take(column.indices)
+    texts = (pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary())
+    return column.cast(pa.string()) if column.type in texts else column
+
+
+def text(column: pa.Array, missing: tuple[str, ...] = ("",)) -> pa.Array:
+    """Trimmed text, which is null where it is one of the words for `missing`."""
+    column = pc.utf8_trim_whitespace(column.cast(pa.string()))
+    absent = pc.is_in(pc.ascii_lower(column), pa.array(missing, pa.string()))
+    return pc.if_else(absent, None, column)
+
+
+def _parse(column: pa.Array, notation: Notation) -> pa.Array:
+    point = notation.decimal == "."
+    if point or not pc.any(pc.match_substring(column, ".")).as_py():
+        try:
+            return (column if point else pc.replace_substring(column, ",", ".")).cast(pa.float64())
+        except pa.ArrowInvalid:
+            pass
+    cells = pc.replace_substring(text(column, MISSING), "−", "-")
+    other, mark = "," if point else ".", re.escape(notation.decimal)
+    gap = f"[{other} '’\u00a0\u202f]"
+    ending = rf"({mark}\d*)?" if notation.stated else rf"({gap}\d{{3}}|{mark}\d*)"
+    grouped = pc.match_substring_regex(cells, rf"^[+-]?[1-9]\d{{0,2}}({gap}\d{{3}})+{ending}$")
+    cells = pc.if_else(grouped, pc.replace_substring_regex(cells, gap, ""), cells)
+    foreign = pc.match_substring(cells, other)
+    cells = pc.replace_substring(cells, notation.decimal, ".")
+    wrong = pc.or_(foreign, pc.invert(pc.match_substring_regex(cells, _NUMBER)))
+    if (row := pc.index(wrong, True).as_py()) >= 0:
+        repair = "Correct the cell."
+        if foreign[row].as_py():
+            repair = "Write all numbers alike, or state the decimal mark with `decimal`."
+        raise CellError(
+            row,
+            f"holds {column[row].as_py()!r}, which is not a number with the decimal mark "
+            f"{notation.decimal!r}. {repair}",
+        )
+    return cells.cast(pa.float64())
+
+
+def _lists(column: pa.Array, notation: Notation) -> Array:
+    lengths = pc.list_value_length(column).fill_null(0).to_numpy()
+    filled = np.flatnonzero(lengths)
+    if not len(filled):
+        return np.full((len(column), 1), np.nan)
+    width = int(lengths[filled[0]])
+    if (row := first((lengths != width) & (lengths != 0))) is not None:
+        raise CellError(
+            row, f"holds {lengths[row]} numbers, after rows with {width}. Give every row as many."
+        )
+    try:
+        values = numbers(column.flatten(), notation).reshape(len(filled), -1)
+    except CellError as error:
+        raise CellError(int(filled[error.row // width]), error.fault) from None
+    if len(filled) == len(column):
+        return values
+    padded = np.full((len(column), values.shape[1]), np.nan)
+    padded[filled] = values
+    return padded
+
+
+def leading(column: pa.Array) -> str:
+    """The first cell of text that is not missing."""
+    cells = (cell.strip() for scalar in column if (cell := scalar.as_py()))
+    return next((cell for cell in cells if cell.lower() not in MISSING), "")
+
+
+def numbers(column: pa.Array, notation: Notation) -> Array:
+    """(n,) floats, or (n, k) for a column of lists. The result may share the column's memory."""
+    column = simple(column)
+    if column.type == pa.string() and leading(column).startswith(("[", "(")):
+        inside = pc.utf8_trim(text(column, MISSING), "[]() \n,")  # as pandas writes a list
+        return _lists(pc.split_pattern_regex(inside, r"[,\s]+"), Notation())
+    if isinstance(column.type, _LISTS):
+        return _lists(column, notation)
+    if column.type == pa.string():
+        column = _parse(column, notation)
+    try:
+        return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    except pa.ArrowNotImplementedError:
+        raise CellError(0, f"has the type {column.type}. Convert it to numbers.") from None
+
+
+def flags(column: pa.Array) -> Array:
+    """(n,) booleans, or where some are missing floats: 1, 0 or NaN."""
+    column = simple(column)
+    if column.type == pa.bool_() and not column.null_count:
+        return column.to_numpy(zero_copy_only=False)
+    if column.type == pa.string():
+        coded = column.dictionary_encode(null_encoding="encode")
+        words = text(coded.dictionary, MISSING).to_pylist()
+        values = np.array([_truth(word) for word in words], float)[coded.indices.to_numpy()]
+    else:
+        values = numbers(column, Notation())
+        if values.size > len(column):
+            raise CellError(0, "holds several values. Give one flag per row.")
+        values = values.ravel()
+    if (row := first((values != 0) & (values != 1) & ~np.isnan(values))) is not None:
+        raise CellError(row, f"holds {column[row].as_py()!r}. Write true, false, 1 or 0.")
+    return values
+
+
+def _truth(word: str | None) -> float:
+    if word is None:
+        return np.nan
+    if re.fullmatch(r"[01]([.,]0*)?", word):
+        return float(word[0])
+    return TRUTHS.get(word.lower(), -1)

@@ -1,0 +1,142 @@
+"""CSV files as people save them. Every cell is read as text, and `cells` converts it."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
+from typing import Any, TextIO
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from distampi.data.folder import Folder
+from distampi.errors import LogError
+from distampi.logs.cells import Notation
+from distampi.logs.columns import lay_out, recognised
+from distampi.logs.parts import File
+from distampi.logs.settings import Reading
+
+#: The lines in which the header is looked for, and the rows that show the decimal mark.
+_TOP, _PROBE = 100, 2000
+_THOUSANDS = re.compile(r"[-+−]?[1-9]\d{0,2}[.,]\d{3}")
+_FRACTION = re.compile(r"[-+−]?(?:\d{1,3}(?:[.,\s'’]\d{3})*|\d*)([.,])\d+(?:[eE][-+]?\d+)?")
+
+
+class Csv(File):
+    format = "CSV"
+    slow = True
+
+    def __init__(self, place: Folder, size: int, settings: Reading) -> None:
+        super().__init__(place, size)
+        self.encoding = settings.encoding.replace("utf-8-sig", "utf-8")
+        with self._text() as file:
+            lines = [_split(line, settings.delimiter) for line in islice(file, _TOP)]
+        if not any(any(names) for _, names in lines):
+            raise LogError(f"{self} is empty. A log needs a header and at least one row.")
+        scores = [(recognised(names, settings), sum(map(bool, names))) for _, names in lines]
+        self.top = scores.index(max(scores)) + 1
+        self.delimiter, self.names = lines[self.top - 1]
+        self.width = len(self.names)
+
+    @contextmanager
+    def _text(self) -> Iterator[TextIO]:
+        with self.explained(), self.place.system.open_input_stream(self.place.path) as stream:
+            try:
+                yield io.TextIOWrapper(stream, self.encoding, newline="")
+            except (UnicodeError, csv.Error) as error:
+                raise LogError(
+                    f"{self} is not CSV in {self.encoding}: {error}. Save it as CSV in UTF-8, or "
+                    "name its encoding, as in encoding='cp1252' or encoding='utf-16'."
+                ) from None
+
+    def _records(self) -> Iterator[tuple[int, list[str]]]:
+        """The rows that are not blank, numbered as in a spreadsheet. Slow, so only for a few."""
+        with self._text() as file:
+            rows = csv.reader(islice(file, self.top, None), delimiter=self.delimiter)
+            for number, row in enumerate(rows, self.top + 1):
+                if "".join(row).strip():
+                    yield number, row
+
+    def where(self, row: int) -> str:
+        return f"{self}, row {next(islice(self._records(), row, None))[0]}"
+
+    def find_notation(self, settings: Reading) -> None:
+        """Take the decimal mark from the first number that can be read in only one way."""
+        if settings.decimal:
+            self.notation = Notation(settings.decimal, stated=True)
+            return
+        layout = lay_out(self.names, settings, str(self))
+        numeric, doubt = {*layout.state, *layout.next_state, *layout.reward, *layout.action}, None
+        for number, row in islice(self._records(), _PROBE):
+            for name, cell in zip(self.names, map(str.strip, row), strict=False):
+                if name not in numeric or not (match := _FRACTION.fullmatch(cell)):
+                    continue
+                if not _THOUSANDS.fullmatch(cell) and cell.count(match[1]) == 1:
+                    self.notation = Notation(match[1])
+                    return
+                if match[1] == "," or self.delimiter == ";":
+                    doubt = doubt or f"{self}, row {number}, column {name!r} holds {cell!r}"
+        if doubt:
+            raise LogError(
+                f"{doubt}, where the mark may set off decimals or thousands. State the decimal "
+                "mark: decimal=',' or decimal='.'."
+            )
+
+    def _batches(self, span: None, columns: list[str]) -> Iterator[pa.RecordBatch]:
+        from pyarrow import csv as arrow_csv
+
+        if next(self._records(), None) is None:
+            return
+        keys = [str(index) for index in range(self.width)]
+        reading = arrow_csv.ReadOptions(
+            use_threads=False, skip_rows=self.top, column_names=keys, encoding=self.encoding
+        )
+        parsing = arrow_csv.ParseOptions(
+            delimiter=self.delimiter, newlines_in_values=True, invalid_row_handler=self._uneven
+        )
+        as_text = arrow_csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.string()))
+        with self.place.system.open_input_stream(self.place.path) as stream:
+            try:
+                for batch in arrow_csv.open_csv(stream, reading, parsing, as_text):
+                    chosen = _filled(batch).select([self.names.index(name) for name in columns])
+                    yield chosen.rename_columns(columns)
+            except (pa.ArrowInvalid, UnicodeError):
+                self._blame()
+                raise
+
+    def _uneven(self, row: Any) -> str:
+        return "error" if row.text.replace(self.delimiter, "").replace('"', "").strip() else "skip"
+
+    def _blame(self) -> None:
+        for number, row in self._records():
+            if len(row) != self.width:
+                short = len(row) < self.width
+                fault = f"ends before column {self.names[len(row)]!r}" if short else "is too long"
+                raise LogError(
+                    f"{self}, row {number} {fault}: it has {len(row)} cells, and the header has "
+                    f"{self.width}. Correct or remove the row, and quote any cell that holds "
+                    f"{self.delimiter!r}."
+                ) from None
+
+
+def _split(line: str, delimiter: str | None) -> tuple[str, list[str]]:
+    """A line that may be the header. Unlike the rows, it has no decimal commas to mislead."""
+    line = line.lstrip("\ufeff")
+    if delimiter is None:
+        with suppress(csv.Error):
+            delimiter = csv.Sniffer().sniff(line[:2000], ",;\t|").delimiter
+    delimiter = delimiter or ","
+    names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    return delimiter, [name.strip() for name in names]
+
+
+def _filled(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Without the rows in which every cell is blank."""
+    blank = pa.scalar(True)
+    for column in batch.columns:
+        blank = pc.and_(blank, pc.equal(pc.utf8_trim_whitespace(column), ""))
+        if not blank.true_count:
+            return batch
+    return batch.filter(pc.invert(blank))

@@ -1,0 +1,102 @@
+"""How a log is to be read."""
+
+import codecs
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, model_validator
+
+from distampi.errors import SettingsError
+from distampi.spaces import Actions, Box, Discount, Discrete, Domain, Joint
+from distampi.spec import FROM_NUMPY, Spec
+
+Names = Annotated[str | Annotated[tuple[str, ...], Field(min_length=1)], FROM_NUMPY]
+Label = str | int | float
+Periods = dict[NonNegativeInt, tuple[float, float] | None]
+
+
+def _axes(given: Any) -> Any:
+    if isinstance(given, int):
+        return {given: None}
+    return dict.fromkeys(given) if isinstance(given, list | tuple) else given
+
+
+def _codec(name: str) -> str:
+    try:
+        return codecs.lookup(name).name
+    except LookupError:
+        raise SettingsError(f"There is no encoding {name!r}. Try 'cp1252' or 'utf-16'.") from None
+
+
+def _space(given: Any) -> Any:
+    """Build a config file's table here, so that a fault in it is the one that is reported."""
+    kinds = {"discrete": Discrete, "joint": Joint, "box": Box}
+    if isinstance(given, Mapping) and given.get("kind") in kinds:
+        return kinds[given["kind"]](**given)
+    return given
+
+
+class Reading(Spec):
+    """The settings of `Log` that hold wherever the rows come from."""
+
+    #: The discount γ. A `domain`, or the run that kept the rollouts, can give it instead.
+    gamma: Discount | None = None
+    #: A column of numbers or of lists, the stem of `name_0`, `name_1`, …, or a list of columns.
+    state: Names | None = None
+    action: Names | None = None
+    reward: str | None = None
+    #: For these four, False says that the log has no such column.
+    next_state: Names | Literal[False] | None = None
+    terminated: str | Literal[False] | None = None
+    truncated: str | Literal[False] | None = None
+    episode: str | Literal[False] | None = None
+    #: What to do with an episode's last row if it neither terminates nor has a next state.
+    unfinished: Literal["refuse", "drop"] = "refuse"
+    #: What the log holds for action 0, action 1, and so on.
+    labels: Annotated[tuple[Label, ...] | None, FROM_NUMPY] = None
+    #: The space, or only its kind. Left out, it is inferred.
+    action_space: Annotated[
+        Literal["discrete", "joint", "box"] | Actions | None, BeforeValidator(_space)
+    ] = None
+    #: The axes of the state that wrap around, each with the ends of its period.
+    periodic: Annotated[Periods | None, BeforeValidator(_axes), FROM_NUMPY] = None
+    domain: Domain | None = None
+    #: For CSV. The first two are detected if they are left out.
+    delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    decimal: Literal[".", ","] | None = None
+    encoding: Annotated[str, AfterValidator(_codec)] = "utf-8"
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.domain and self.gamma not in (None, self.domain.gamma):
+            raise SettingsError(
+                f"gamma is {self.gamma}, but the domain's is {self.domain.gamma}. Give one of "
+                "them, or make them equal."
+            )
+        if self.domain and (self.periodic or self.action_space):
+            raise SettingsError(
+                "`domain` already gives the actions and the periodic axes. Leave out "
+                "`action_space` and `periodic`, or leave out `domain`."
+            )
+        if self.labels is not None:
+            if not self.labels or len(set(self.labels)) < len(self.labels):
+                raise SettingsError(f"labels must name each action once; got {self.labels}.")
+            if self.space not in (None, "discrete", Discrete(len(self.labels))):
+                raise SettingsError(
+                    f"{len(self.labels)} labels make the actions Discrete({len(self.labels)}), "
+                    f"not {self.space}. Give one label per action, or leave the labels out."
+                )
+        return self
+
+    @property
+    def space(self) -> Actions | str | None:
+        """What the settings say about the actions."""
+        return self.domain.actions if self.domain else self.action_space
+
+    @property
+    def discount(self) -> float:
+        if self.domain:
+            return self.domain.gamma
+        if self.gamma is None:
+            raise SettingsError("A log needs its discount, as in gamma=0.99, or a `domain`.")
+        return self.gamma
