@@ -1,6 +1,7 @@
 """A log's actions: numbers or labels, and the space that they belong to."""
 
 import re
+import unicodedata
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +16,7 @@ from distampi.spaces import Actions, Array, Box, Discrete, Joint
 MOST = 1024
 #: So few different numbers may be a list of choices, and not points of an interval.
 _FEW = 32
+_NUMERIC = r"[\[(][-+\d.,eE\s]+[\])]|[-+−]?[\d.,]*\d[\d.,]*([eE][-+]?\d+)?"
 
 
 class Coder:
@@ -64,7 +66,7 @@ class Coder:
             return f"which is not among the labels {list(self.given)}. Add it, or correct the cell."
         repair = "Correct the cell, or list all the actions with `labels`."
         for known in self.words:
-            if str(known).casefold() == word.casefold():
+            if _loosely(str(known)) == _loosely(word):
                 return f"and an earlier row holds {known!r}. {repair}"
         if len(self.words) == MOST:
             return f"after {MOST} other labels. Name the right column with `action`."
@@ -86,7 +88,9 @@ class Coder:
         return whole[:, 0]
 
 
-_NUMERIC = r"[\[(][-+\d.,eE\s]+[\])]|[-+−]?[\d.,]*\d[\d.,]*([eE][-+]?\d+)?"
+def _loosely(label: str) -> str:
+    """Labels that are equal in this form are more likely a slip than two actions."""
+    return unicodedata.normalize("NFKC", label).casefold().rstrip(".\0")
 
 
 def check(values: Array, space: Actions | str | None) -> None:

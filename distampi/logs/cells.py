@@ -13,6 +13,8 @@ from distampi.spaces import Array
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null")
 TRUTHS = dict.fromkeys(("true", "t", "yes", "y"), 1.0) | dict.fromkeys(("false", "f", "no", "n"), 0)
 _NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
+#: Not (1) or (1,5), which are an accountant's negative numbers.
+_LIST = re.compile(r"\[|\(.*,[ )]")
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
@@ -62,8 +64,10 @@ def _parse(column: pa.Array, notation: Notation) -> pa.Array:
     cells = pc.replace_substring(text(column, MISSING), "−", "-")
     other, mark = "," if point else ".", re.escape(notation.decimal)
     gap = f"[{other} '’\u00a0\u202f]"
-    ending = rf"({mark}\d*)?" if notation.stated else rf"({gap}\d{{3}}|{mark}\d*)"
-    grouped = pc.match_substring_regex(cells, rf"^[+-]?[1-9]\d{{0,2}}({gap}\d{{3}})+{ending}$")
+    grouped = pc.match_substring_regex(cells, rf"^[+-]?[1-9]\d{{0,2}}({gap}\d{{3}})+({mark}\d*)?$")
+    if not notation.stated:
+        doubtful = pc.match_substring_regex(cells, rf"^[+-]?\d+[{other}]\d+$")
+        grouped = pc.and_not(grouped, doubtful)
     cells = pc.if_else(grouped, pc.replace_substring_regex(cells, gap, ""), cells)
     foreign = pc.match_substring(cells, other)
     cells = pc.replace_substring(cells, notation.decimal, ".")
@@ -110,7 +114,7 @@ def leading(column: pa.Array) -> str:
 def numbers(column: pa.Array, notation: Notation) -> Array:
     """(n,) floats, or (n, k) for a column of lists. The result may share the column's memory."""
     column = simple(column)
-    if column.type == pa.string() and leading(column).startswith(("[", "(")):
+    if column.type == pa.string() and _LIST.match(leading(column)):
         inside = pc.utf8_trim(text(column, MISSING), "[]() \n,")  # as pandas writes a list
         return _lists(pc.split_pattern_regex(inside, r"[,\s]+"), Notation())
     if isinstance(column.type, _LISTS):

@@ -39,6 +39,13 @@ class Csv(File):
         self.top = scores.index(max(scores)) + 1
         self.delimiter, self.names = lines[self.top - 1]
         self.width = len(self.names)
+        for number, (_, cells) in enumerate(lines[: self.top - 1], 1):
+            digits = sum(bool(re.fullmatch(r"[-+.,\deE]+", cell)) for cell in cells)
+            if len(cells) == self.width and digits > self.width / 2 and max(scores)[0]:
+                raise LogError(
+                    f"{self}, row {number} looks like data, but the header is in row {self.top}. "
+                    "Move the row below the header, or remove it."
+                )
 
     @contextmanager
     def _text(self) -> Iterator[TextIO]:
@@ -55,9 +62,13 @@ class Csv(File):
         """The rows that are not blank, numbered as in a spreadsheet. Slow, so only for a few."""
         with self._text() as file:
             rows = csv.reader(islice(file, self.top, None), delimiter=self.delimiter)
-            for number, row in enumerate(rows, self.top + 1):
-                if "".join(row).strip():
-                    yield number, row
+            number = self.top
+            try:
+                for number, row in enumerate(rows, self.top + 1):
+                    if "".join(row).strip():
+                        yield number, row
+            except csv.Error as error:
+                raise LogError(f"{self}, row {number + 1}: {error}. Is a quote open?") from None
 
     def where(self, row: int) -> str:
         return f"{self}, row {next(islice(self._records(), row, None))[0]}"
@@ -100,6 +111,8 @@ class Csv(File):
         with self.place.system.open_input_stream(self.place.path) as stream:
             try:
                 for batch in arrow_csv.open_csv(stream, reading, parsing, as_text):
+                    if any(self._has_swallowed(column) for column in batch.columns):
+                        self._blame()
                     chosen = _filled(batch).select([self.names.index(name) for name in columns])
                     yield chosen.rename_columns(columns)
             except (pa.ArrowInvalid, UnicodeError):
@@ -109,8 +122,24 @@ class Csv(File):
     def _uneven(self, row: Any) -> str:
         return "error" if row.text.replace(self.delimiter, "").replace('"', "").strip() else "skip"
 
+    def _swallows(self, cell: str) -> bool:
+        """Whether a stray quote has made one cell of whole rows."""
+        return any(line.count(self.delimiter) >= self.width - 1 for line in cell.splitlines()[1:])
+
+    def _has_swallowed(self, column: pa.Array) -> bool:
+        text = bytes(column.buffers()[2] or b"")
+        if b"\n" not in text and b"\r" not in text:
+            return False
+        broken = column.filter(pc.match_substring_regex(column, r"[\r\n]"))
+        return any(map(self._swallows, broken.to_pylist()))
+
     def _blame(self) -> None:
         for number, row in self._records():
+            if any(map(self._swallows, row)):
+                raise LogError(
+                    f"{self}, row {number} opens a quote that takes in the rows after it. Close "
+                    "or remove the quote."
+                ) from None
             if len(row) != self.width:
                 short = len(row) < self.width
                 fault = f"ends before column {self.names[len(row)]!r}" if short else "is too long"

@@ -22,6 +22,8 @@ SHARD, _RUN = 2**20, 2**14
 class Part(ABC):
     names: list[str]
     notation = Notation()
+    #: Whether reading it is so slow that a process should do it only once.
+    slow = False
     #: Stretches of rows that can be read without those before them.
     spans: Sequence[Any] = (None,)
 
@@ -47,8 +49,6 @@ class File(Part):
     """It holds no open handle, so that it can be pickled, and read from several threads."""
 
     format: str
-    #: Whether reading it is so slow that a process should do it only once.
-    slow = False
 
     def __init__(self, place: Folder, size: int) -> None:
         self.place, self.size = place, size
@@ -153,12 +153,8 @@ class Ipc(File):
         fields = sorted(self.names.index(name) for name in columns)
         options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
         with self.place.system.open_input_file(self.place.path) as file:
-            reader = pa.ipc.open_file(file, options=options)
-            yield (
-                pa.concat_batches([reader.get_batch(i) for i in span])
-                if span[1:]
-                else (reader.get_batch(span[0]))
-            )
+            found = list(map(pa.ipc.open_file(file, options=options).get_batch, span))
+        yield pa.concat_batches(found) if len(found) > 1 else found[0]
 
 
 class IpcStream(File):

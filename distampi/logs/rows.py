@@ -74,6 +74,9 @@ class _Decoding:
                 found.append(convert(self.batch.column(name), *args))
             except CellError as error:
                 raise self.fault(name, error.row, error.fault) from None
+            except pa.ArrowException as error:
+                fault = f"cannot be read as the {role}: {error}. Convert it to numbers or text."
+                raise LogError(f"{self.part}, column {name!r} {fault}") from None
         return found
 
     def require(self, role: str, columns: list[Array], on_closing: bool) -> None:

@@ -10,12 +10,16 @@ from distampi.errors import SettingsError
 from distampi.spaces import Actions, Box, Discount, Discrete, Domain, Joint
 from distampi.spec import FROM_NUMPY, Spec
 
-Names = Annotated[str | Annotated[tuple[str, ...], Field(min_length=1)], FROM_NUMPY]
-Label = str | int | float
-Periods = dict[NonNegativeInt, tuple[float, float] | None]
+
+def _names(given: Any) -> Any:
+    if isinstance(given, list | tuple) and {isinstance(name, str) for name in given} != {True}:
+        raise ValueError(f"list the columns by name, as in ['x', 'v']; got {given}.")
+    return given
 
 
 def _axes(given: Any) -> Any:
+    if isinstance(given, list | tuple) and any(isinstance(axis, bool) for axis in given):
+        given = [axis for axis, wraps in enumerate(given) if wraps]  # as Box takes them
     if isinstance(given, int):
         return {given: None}
     return dict.fromkeys(given) if isinstance(given, list | tuple) else given
@@ -34,6 +38,11 @@ def _space(given: Any) -> Any:
     if isinstance(given, Mapping) and given.get("kind") in kinds:
         return kinds[given["kind"]](**given)
     return given
+
+
+Names = Annotated[str | tuple[str, ...], BeforeValidator(_names), FROM_NUMPY]
+Label = str | int | float
+Periods = dict[NonNegativeInt, tuple[float, float] | None]
 
 
 class Reading(Spec):

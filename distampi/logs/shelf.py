@@ -13,6 +13,7 @@ from distampi.logs.episodes import Chunk
 from distampi.logs.parts import SHARD, File
 from distampi.logs.pieces import Piece
 from distampi.logs.rows import Decoder
+from distampi.spaces import Array
 
 #: A log that takes no more bytes than this stays in memory.
 MEMORY = 2**28
@@ -82,7 +83,7 @@ class Shelf:
 
     def _piece(self, index: int) -> list[Chunk | _Spilled]:
         piece = self.pieces[index]
-        if not (self.small or piece.n > SHARD or getattr(piece.part, "slow", False)):
+        if not (self.small or piece.n > SHARD or piece.part.slow):
             return list(self._decode(index))
         with self._locks[index]:
             if index not in self._held:
@@ -101,7 +102,7 @@ class Shelf:
         try:
             yield from piece.chunks(self.decoder, verify=not known)
         except (LogError, KeyError) as error:  # the scan found no fault, and every column
-            if isinstance(error.__cause__, OSError) and piece.part.stamp() == stamp and known:
+            if isinstance(error.__cause__, OSError):  # it may be the network's doing
                 raise
             raise piece.changed() from error
         if known and piece.part.stamp() != stamp:
@@ -109,7 +110,7 @@ class Shelf:
         self._stamps[index] = stamp
 
 
-def cut(n: int, edges: Any | None) -> Any:
+def cut(n: int, edges: Array | None) -> Array:
     """Where shards begin and end. With `edges`, they keep to the pieces' bounds."""
     if edges is None:
         count = max(min(32, n // 2048), -(-n // SHARD))

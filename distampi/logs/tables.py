@@ -11,14 +11,14 @@ from distampi.errors import LogError
 
 def _array(name: str, values: Any) -> pa.Array:
     try:
-        if isinstance(values, np.ndarray) and values.ndim > 1:
-            width = int(np.prod(values.shape[1:]))
-            return pa.FixedSizeListArray.from_arrays(pa.array(values.ravel()), width)
-        if hasattr(values, "__array__") and not hasattr(values, "null_count"):
-            array = np.asanyarray(values)
-            if array.ndim > 1:
-                return _array(name, array)
-        return values if isinstance(values, pa.ChunkedArray) else pa.array(values, from_pandas=True)
+        if hasattr(values, "__arrow_c_stream__"):
+            return pa.chunked_array(values)
+        if hasattr(values, "__array__") and not isinstance(values, pa.Array):
+            values = np.asanyarray(values)
+            if values.ndim > 1:
+                width = int(np.prod(values.shape[1:]))
+                return pa.FixedSizeListArray.from_arrays(pa.array(values.ravel()), width)
+        return pa.array(values, from_pandas=True)
     except (pa.ArrowException, TypeError, ValueError) as error:
         raise LogError(
             f"Cannot read the column {name!r}: {error}. Give an array with one entry per row, all "
