@@ -233,6 +233,7 @@ def acting(actions, **settings):
         ([True, False], {}, da.Discrete(2), None, [1, 0]),
         (["True", "False"], {}, da.Discrete(2), None, [1, 0]),
         (["up", " none", "down"], {}, da.Discrete(3), ("down", "none", "up"), [2, 1, 0]),
+        (["\xe9", "e\u0301", "a"], {}, da.Discrete(2), ("a", "\xe9"), [1, 1, 0]),
         (["NA", "7"], {"labels": [7, "EU", "NA"]}, da.Discrete(3), (7, "EU", "NA"), [2, 0]),
         ([4, -4], {"labels": np.array([-4, 4])}, da.Discrete(2), (-4, 4), [1, 0]),
         ([4, -4], {"action_space": "box"}, da.Box(-4, 4), None, [[4], [-4]]),

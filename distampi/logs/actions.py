@@ -30,7 +30,7 @@ class Coder:
         if self.given:
             self.textual = any(isinstance(word, str) for word in self.given)
             if self.textual:
-                self.words = {str(word): i for word, i in self.words.items()}
+                self.words = {_composed(str(word)): i for word, i in self.words.items()}
 
     def __call__(self, column: pa.Array, notation: Notation) -> Array:
         column = cells.simple(column)
@@ -54,6 +54,7 @@ class Coder:
         coded = column.dictionary_encode()
         indices = coded.indices.fill_null(-1).to_numpy()
         found = coded.dictionary.to_pylist()
+        found = list(map(_composed, found)) if self.textual else found
         for index, word in enumerate(found):
             if word not in self.words:
                 if fault := self._objection(word):
@@ -86,6 +87,11 @@ class Coder:
         if self.words and not self.given:
             return np.argsort(np.argsort([str(word) for word in self.words]))[whole[:, 0]]
         return whole[:, 0]
+
+
+def _composed(label: str) -> str:
+    """An accent may be part of its letter or follow it, and the label is the same."""
+    return unicodedata.normalize("NFC", label)
 
 
 def _loosely(label: str) -> str:
