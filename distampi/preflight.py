@@ -26,7 +26,7 @@ def admit(given: Any, method: AMPI, seed: int, device: devices.Device) -> Source
     check_device(method, device)
     source = Simulated(given)
     check_supported(method, source.domain)
-    building.check_memory(rules.completed(method, source.domain), source)
+    building.check_memory(rules.completed(method, source.domain), source, device)
     if isinstance(method.backup, KL) and method.backup.reference:
         states = source.pilot(64, generator(seed, "reference")).states
         reference.check(method.backup, source.domain.actions, states, source.feasible(states))

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from distampi.cli.options import Address, ConfigFile, Workers
+from distampi.cli.options import Address, ConfigFile, Device, Workers
 
 if TYPE_CHECKING:
     from distampi.study.summary import Sheet
@@ -19,6 +19,7 @@ def study(
     ] = None,
     workers: Workers = None,
     address: Address = None,
+    device: Device = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Only print the runs and their estimated cost.")
     ] = False,
@@ -29,7 +30,7 @@ def study(
     from distampi.study.settings import StudyConfig
 
     settings = StudyConfig.read(config)
-    cluster = settings.cluster_with(workers, address)
+    cluster, chosen = settings.cluster_with(workers, address), settings.device_with(device)
     runs = plan.plan(settings.problem, settings.method, settings.study, settings.seed)
     if dry_run:
         done = sweep.finished(runs, None if out is None else Folder.at(out))
@@ -44,7 +45,7 @@ def study(
             outcome = f"{row['status']}: {row['reason']}"
         print(f"{which}: {outcome} ({left} to go)", file=sys.stderr, flush=True)
 
-    results = sweep.carry_out(runs, settings.method, settings.study, cluster, out, progress)
+    results = sweep.carry_out(runs, settings.method, settings.study, cluster, out, progress, chosen)
     for sheet in summary.sheets(results):
         _show(sheet)
     if "failed" in results.runs["status"].to_pylist():

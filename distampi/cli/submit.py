@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from distampi.cli.options import ConfigFile, Workers
+from distampi.cli.options import ConfigFile, Device, Workers
 
 
 def submit(
@@ -21,20 +21,24 @@ def submit(
         str, typer.Option(help="A URI, or an absolute path on the head. A second call resumes.")
     ],
     workers: Workers = None,
+    device: Device = None,
     detach: Annotated[
         bool, typer.Option("--detach", help="Print the job's ID, and leave it running.")
     ] = False,
 ) -> None:
     """Run a config file as a job on a Ray cluster. Ctrl-C stops the job."""
     from distampi.config import Config, read_tables
+    from distampi.rkhs import devices
     from distampi.runtime.ray import jobs
 
     tables = read_tables(config)
     if "study" not in tables:  # a misspelt setting should not cost a trip to the cluster
         Config.read(config).cluster_with(workers, None)
+    if device is not None:
+        devices.named(device)
     jobs.check_out(out)
     dashboard = jobs.Dashboard(address)
-    job = dashboard.submit(config, tables, out, workers)
+    job = dashboard.submit(config, tables, out, workers, device)
     print(f"submitted; to follow it: {dashboard.command('logs -f', job)}", file=sys.stderr)
     if detach:
         print(job)

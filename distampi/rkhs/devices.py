@@ -7,17 +7,27 @@ can pass between a head without a GPU, workers with one, and a file, and stay th
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Literal, cast, get_args
+from functools import cache
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Literal, cast, get_args
 
-from distampi.errors import SettingsError
+from distampi.errors import DistampiError, SettingsError
+
+if TYPE_CHECKING:
+    from distampi.rkhs.cuda.gpu import Gpu
 
 Device = Literal["cpu", "cuda"]
 
+INSTALL = "Run `pip install 'distampi[cuda]'`, or 'distampi[cuda13]' for CUDA 13."
 _ACTIVE: ContextVar[Device] = ContextVar("device", default="cpu")
 
 
 class NoGpuError(SettingsError):
     """This process has no GPU, no driver, or not the packages to use them."""
+
+
+class GpuError(DistampiError, RuntimeError):
+    """A GPU computes something other than the CPU does."""
 
 
 def named(device: object) -> Device:
@@ -29,7 +39,24 @@ def named(device: object) -> Device:
 def require(device: Device) -> None:
     """Raise unless this process can compute on the device."""
     if named(device) == "cuda":
-        raise NoGpuError("This build of distampi has no CUDA kernels. Use device='cpu'.")
+        _connect()
+
+
+@cache
+def _connect() -> "Gpu":
+    # numba has a CUDA target of its own, which is no longer kept up.
+    if find_spec("numba_cuda") is None:
+        raise NoGpuError(f"device='cuda' needs numba-cuda, which is not installed. {INSTALL}")
+    try:
+        from distampi.rkhs.cuda.gpu import Gpu
+    except (AttributeError, ImportError) as error:  # such as with a NumPy that it does not know
+        raise NoGpuError(f"device='cuda' cannot import numba-cuda: {error}. {INSTALL}") from error
+    return Gpu()
+
+
+def gpu() -> "Gpu | None":
+    """The GPU, if this thread is using it."""
+    return _connect() if active() == "cuda" else None
 
 
 def active() -> Device:

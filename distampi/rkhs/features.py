@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from distampi.compiling import Compiled, compiled, reads, writes
-from distampi.rkhs import fused
+from distampi.rkhs import devices, fused
 from distampi.rkhs.kernels import Kernel
 from distampi.spaces import Array, Box
 
@@ -30,6 +30,10 @@ class Mix(NamedTuple):
         if np.count_nonzero(weights, axis=1).max() > 1:
             return Mix.dense(weights)
         return Mix(np.abs(weights).argmax(axis=1), weights.sum(axis=1, keepdims=True))
+
+    def order(self) -> Array:
+        """The rows, sorted by `first`."""
+        return np.argsort(self.first.astype(np.uint16), kind="stable")  # a radix sort
 
     def column(self, j: int) -> Array:
         """Feature j of every row."""
@@ -143,12 +147,14 @@ class KernelFeatures:
         return fused.loops(self.kernel.smoothness, self.precision)
 
     def matrix(self, states: Array) -> Array:
-        """The (n, M) kernel matrix itself, for a few states."""
+        """The (n, M) kernel matrix itself, for a few states, on the CPU."""
         out = np.empty((len(states), self.size))
         self._loops.matrix(self.embed(states), self._columns, out)
         return out
 
     def evaluator(self, weights: Array) -> Callable[[Array], Array]:
+        if gpu := devices.gpu():
+            return gpu.evaluator(self, weights)
         laid_out = fused.padded(weights, self.precision)
 
         def evaluate(states: Array) -> Array:
@@ -159,6 +165,8 @@ class KernelFeatures:
         return evaluate
 
     def sweep(self, weights: Array, columns: int) -> Sweep:
+        if gpu := devices.gpu():
+            return gpu.sweep(self, weights, columns)
         return _KernelSweep(self, weights, columns)
 
 
@@ -172,11 +180,10 @@ class _KernelSweep:
     def add(self, states: Array, mix: Mix, targets: Array) -> Array:
         features = self._features
         residuals = np.array(targets, dtype=np.float64, order="C")
-        order = np.argsort(mix.first.astype(np.uint16), kind="stable")  # a radix sort
         features._loops.sweep(
             features.embed(states),
             features._columns,
-            order,
+            mix.order(),
             *mix,
             self._weights,
             residuals,

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from distampi.problems.protocol import checked
+from distampi.rkhs import devices
 from distampi.rkhs.actions import ActionFeatures, OneHot, contract
 from distampi.rkhs.features import Features
 from distampi.spaces import Array
@@ -22,18 +23,23 @@ class QFunction:
     weights: Array
     offset: float = 0.0
 
-    def __reduce__(self) -> Any:  # leave the cached evaluator behind
+    def __reduce__(self) -> Any:  # leave the cached evaluators behind
         return type(self), (self.features, self.actions, self.weights, self.offset)
 
     @cached_property
-    def _evaluate(self) -> Callable[[Array], Array]:
+    def _evaluators(self) -> dict[devices.Device, Callable[[Array], Array]]:
+        return {}
+
+    def _evaluator(self) -> Callable[[Array], Array]:
         if not self.weights.any():
             return lambda states: np.zeros((len(states), len(self.weights)))
         return self.features.evaluator(self.weights)
 
     def rows(self, states: Array) -> Array:
         """(n, J): the functions qⱼ, without the offset."""
-        return self._evaluate(states)
+        if (device := devices.active()) not in self._evaluators:
+            self._evaluators[device] = self._evaluator()
+        return self._evaluators[device](states)
 
     def __call__(self, states: Array, actions: Array) -> Array:
         return self.offset + self.actions.at(self.rows(states), actions)

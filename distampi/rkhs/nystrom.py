@@ -11,6 +11,7 @@ from scipy.linalg import lapack, solve_triangular
 
 from distampi.batch import Batch, Samples
 from distampi.errors import DivergenceError
+from distampi.rkhs import devices
 from distampi.rkhs.actions import ActionFeatures
 from distampi.rkhs.basis import Coarse, Fit, Precision, inner, statistical_error
 from distampi.rkhs.features import KernelFeatures
@@ -189,6 +190,8 @@ def _residual_sums(
     batches: Iterable[Batch], q: QFunction, with_targets: bool
 ) -> tuple[Array, float, float]:
     """Φᵀe, Σe and Σe², where e = targets − Q, or −Q."""
+    if gpu := devices.gpu():
+        return gpu.residual_sums(batches, q, with_targets)
     sweep = q.features.sweep(q.weights[None], 1)
     total = squares = 0.0
     for batch in batches:

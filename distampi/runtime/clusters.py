@@ -1,10 +1,12 @@
 """Settings for where a run happens. They never change its samples, so it can resume elsewhere."""
 
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from distampi.machine import GIB, free_memory
+from distampi.rkhs.devices import Device
 from distampi.spec import Spec
 
 
@@ -37,6 +39,8 @@ class Ray(_Cluster):
     It joins the cluster at `address`, the one that this process is in, or one that runs on this
     machine. With none to join, it starts a private one on loopback and stops it afterwards.
 
+    With `device="cuda"`, each worker also takes one GPU.
+
     `timeout` is the seconds that a worker may be overdue before it is replaced. `wait` is the
     seconds to wait for a first worker, at the start or after losing them all.
     """
@@ -47,6 +51,24 @@ class Ray(_Cluster):
     cpus: PositiveInt = 1
     timeout: PositiveFloat | None = None
     wait: PositiveFloat = 120.0
+
+    def demand(self, device: Device) -> "Demand":
+        return Demand(self.cpus, int(device == "cuda"))
+
+
+class Demand(NamedTuple):
+    """What one worker takes of a Ray cluster. The names are those of Ray's options."""
+
+    num_cpus: int
+    num_gpus: int
+
+    def __str__(self) -> str:
+        return f"{self.num_cpus} CPU" + " and 1 GPU" * self.num_gpus
+
+    def fitting(self, resources: Mapping[str, float]) -> int:
+        """How many workers these resources hold."""
+        amounts = zip(("CPU", "GPU"), self, strict=True)
+        return min(int(resources.get(name, 0) // each) for name, each in amounts if each)
 
 
 Cluster = Annotated[Local | Ray, Field(discriminator="kind")]

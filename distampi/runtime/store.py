@@ -10,12 +10,15 @@ import pyarrow as pa
 from distampi.batch import Batch, Tally
 from distampi.data.arrow import encode, from_arrow, to_arrow
 from distampi.data.folder import Folder
+from distampi.rkhs.shelf import Shelf
 
 
 class Store:
     """Holds the blocks of one draw. Threads may share it."""
 
-    def __init__(self, budget: int, spill: str | None) -> None:
+    def __init__(self, budget: int, spill: str | None, shelf: Shelf | None = None) -> None:
+        """`shelf` holds a GPU's copies of the blocks, for as long as they are stored."""
+        self.shelf = shelf
         self._budget, self._used = budget, 0
         self._root = Path(spill or tempfile.gettempdir()).expanduser()
         self._folder: tempfile.TemporaryDirectory[str] | None = None
@@ -47,10 +50,15 @@ class Store:
         if isinstance(record, str):
             with pa.memory_map(record) as file:
                 record = pa.ipc.open_file(file).get_batch(0)
-        return from_arrow(record), tally
+        batch = from_arrow(record)
+        if self.shelf:
+            self.shelf.label(block, batch)
+        return batch, tally
 
     def clear(self) -> None:
         self._blocks, self._used = {}, 0
+        if self.shelf:
+            self.shelf.clear()
         if self._folder:
             self._folder.cleanup()
             self._folder = None

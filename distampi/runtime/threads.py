@@ -16,6 +16,7 @@ from distampi.batch import Batch, Tally
 from distampi.data.source import Source
 from distampi.rkhs import devices
 from distampi.rkhs.devices import Device
+from distampi.rkhs.shelf import Shelf
 from distampi.runtime.pool import Order, add
 from distampi.runtime.store import Store
 
@@ -28,9 +29,10 @@ class ThreadPool:
     def __init__(
         self, source: Source, threads: int | None, budget: int, spill: str | None, device: Device
     ) -> None:
-        devices.require(device)
+        with devices.using(device):
+            gpu = devices.gpu()
         self.threads, self.device = threads or machine.cores(), device
-        self.store, self._key = Store(budget, spill), 0
+        self.store, self._key = Store(budget, spill, Shelf(gpu.room) if gpu else None), 0
         self._source = source
         self._copies = [source.fork() for _ in range(self.threads - 1)]
         self._helpers = [ThreadPoolExecutor(1, "distampi") for _ in self._copies]
@@ -114,4 +116,6 @@ class ThreadPool:
         tally = replace(tally, samples=batch.n, seconds=time.perf_counter() - started)
         if order.key:
             self.store.put(block, batch, tally)
+            if self.store.shelf:  # the GPU keeps only what it gets from the store
+                return self.store.get(block)
         return batch, tally

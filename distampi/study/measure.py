@@ -11,6 +11,7 @@ from distampi import truth
 from distampi.ampi import solve
 from distampi.errors import DistampiError, DivergenceError
 from distampi.problems.protocol import Simulator
+from distampi.rkhs.devices import Device
 from distampi.runtime.clusters import Cluster
 from distampi.solution import Solution
 from distampi.study import maps, scaling
@@ -31,6 +32,7 @@ class Bench(NamedTuple):
     reference: Solution | None
     per_iteration: bool
     effort: int
+    device: Device = "cpu"
 
 
 def failure(error: BaseException) -> Record:
@@ -49,7 +51,14 @@ def measure(bench: Bench, seed: int, mapped: bool, cluster: Cluster) -> Record:
     watch = _Watch(bench)
     try:
         point = bench.point
-        solution = solve(point.problem, point.method, seed=seed, cluster=cluster, callback=watch)
+        solution = solve(
+            point.problem,
+            point.method,
+            seed=seed,
+            cluster=cluster,
+            device=bench.device,
+            callback=watch,
+        )
         record = {"row": watch.row(solution), "iterations": watch.rows * bench.per_iteration}
         return record | ({"maps": maps.survey(solution, watch.exact)} if mapped else {})
     except Exception as error:

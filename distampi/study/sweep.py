@@ -12,6 +12,9 @@ from distampi.ampi import solve
 from distampi.data.folder import Folder, Location
 from distampi.errors import SettingsError, StorageError
 from distampi.method import AMPI
+from distampi.preflight import check_device
+from distampi.rkhs import devices
+from distampi.rkhs.devices import Device
 from distampi.runtime.clusters import Cluster, Local
 from distampi.runtime.pool import chosen_cluster
 from distampi.solution import Solution
@@ -35,6 +38,7 @@ def sweep(
     seeds: int | Sequence[int] = 10,
     cluster: Cluster | None = None,
     out: Location | None = None,
+    device: Device = "cpu",
     **options: Any,
 ) -> pa.Table:
     """Solve at every combination of some settings, for several seeds. Return a row per run.
@@ -45,6 +49,8 @@ def sweep(
         The values of each setting, by name: "n", "m", "ridge", "kernel.nu", "problem.noise".
     out
         A folder or URI. A later call does only the runs that it lacks.
+    device
+        As for `solve`. It is no part of a run's identity, so a study may go on on another.
     options
         The other settings of `Study`, such as `per_iteration`.
 
@@ -54,7 +60,7 @@ def sweep(
     study = Study(**options)
     if study.per_iteration and out is None:
         raise SettingsError("per_iteration needs `out`, the folder for the table of iterations.")
-    return carry_out(plan(problem, method, study), method, study, cluster, out).runs
+    return carry_out(plan(problem, method, study), method, study, cluster, out, None, device).runs
 
 
 def finished(runs: list[Run], folder: Folder | None) -> dict[str, Record]:
@@ -81,9 +87,14 @@ def carry_out(
     cluster: Cluster | None,
     out: Location | None,
     callback: Callable[[Run, Record, int], None] | None = None,
+    device: Device = "cpu",
 ) -> store.Results:
     """Do the missing runs. `callback` gets each with its record, and the number still to come."""
     cluster = chosen_cluster(cluster)
+    for point in {run.point for run in runs}:  # or each run would fail in turn
+        check_device(point.method, device)
+    if isinstance(cluster, Local):
+        devices.require(device)
     folder, entries = None if out is None else Folder.at(out), [_entry(run) for run in runs]
     about = {"title": study.title, "target": study.target, "method": dump(method)}
     about["problem"] = list(dict.fromkeys(run.point.name for run in runs))
@@ -96,7 +107,8 @@ def carry_out(
         if folder:
             store.write_plan(folder, about, entries)
             exits.callback(lambda: store.write_tables(folder, *tables(entries, records)))
-        results = exits.enter_context(closing(_Work(runs, study, cluster, folder).do(missing)))
+        work = _Work(runs, study, cluster, folder, device)
+        results = exits.enter_context(closing(work.do(missing)))
         for count, (run, record) in enumerate(results, 1):
             records[run.key] = record = record | {"fingerprint": run.point.fingerprint}
             if folder:
@@ -136,7 +148,10 @@ def too_long_to_pack(seconds: list[float], slots: int) -> float:
 
 
 class _Work:
-    def __init__(self, runs: list[Run], study: Study, cluster: Cluster, folder: Folder | None):
+    def __init__(
+        self, runs: list[Run], study: Study, cluster: Cluster, folder: Folder | None, device: Device
+    ):
+        self._device = device
         self._study, self._cluster, self._folder = study, cluster, folder
         self._references: dict[str, Solution | Exception] = {}
         #: One seed of each point is mapped.
@@ -153,7 +168,7 @@ class _Work:
         from distampi.runtime.ray.packing import packer
 
         code = [thing for point in seconds for thing in (point.problem, *point.method.functions())]
-        with packer(self._cluster, code) as tasks:
+        with packer(self._cluster, code, self._device) as tasks:
             self._cluster = self._cluster.replace(address=None)  # it has been joined
             limit = too_long_to_pack([seconds[run.point] for run in runs], tasks.slots)
             benches = {point: self._bench(point) for point in seconds}
@@ -186,10 +201,11 @@ class _Work:
                     point.reference,
                     seed=REFERENCE_SEED,
                     cluster=self._cluster,
+                    device=self._device,
                     out=self._folder and self._folder / "references" / key,
                 )
             except Exception as error:
                 self._references[key] = error
         if isinstance(reference := self._references.get(key), Exception):
             return reference
-        return Bench(point, reference, self._study.per_iteration, self._study.effort)
+        return Bench(point, reference, self._study.per_iteration, self._study.effort, self._device)

@@ -11,6 +11,7 @@ from distampi.data.source import Fixed, Source, generator
 from distampi.errors import SettingsError, TooLargeError
 from distampi.evaluation import Falkon
 from distampi.method import AMPI
+from distampi.rkhs import devices
 from distampi.rkhs.actions import ActionFeatures, ActionKernel, OneHot
 from distampi.rkhs.basis import Basis, Precision
 from distampi.rkhs.features import KernelFeatures
@@ -57,7 +58,12 @@ def _check_grid(spec: Grid, domain: Domain) -> None:
         )
 
 
-def check_memory(method: AMPI, source: Source) -> None:
+def _pilot_blocks(device: devices.Device) -> int:
+    """A GPU sums a Gram matrix in less time than a second one would take to travel."""
+    return 1 if device == "cuda" else _PILOT_BLOCKS
+
+
+def check_memory(method: AMPI, source: Source, device: devices.Device | None = None) -> None:
     """Refuse a basis that the head cannot hold. It is quick, so it runs before all else."""
     spec, domain = method.basis, source.domain
     if isinstance(spec, Grid):
@@ -69,7 +75,8 @@ def check_memory(method: AMPI, source: Source) -> None:
     _, actions = split_kernel(method.kernel, domain, spec.action_centers or 0)
     factors = len(share_groups(actions.shares, method.ridge)) if source.shared else actions.size
     grams = 1 if source.shared else actions.size
-    matrices = factors + 4 + (grams + 2) * min(_PILOT_BLOCKS, machine.cores())
+    blocks = _pilot_blocks(device or devices.active())
+    matrices = factors + 4 + (grams + 2) * min(blocks, machine.cores())
     vectors = actions.size * (16 + 4 * machine.cores())
     assert method.evaluation is not None
     if not method.evaluation.one_pass:
@@ -162,7 +169,7 @@ def build(method: AMPI, source: Source, pool: Pool, seed: int, precision: Precis
     kernel, actions = split_kernel(method.kernel, domain, spec.action_centers or 0)
     centers = _centers(spec, kernel, source, seed)
     count = max(_PILOT * len(centers), 2048) * (1 if source.shared else actions.size)
-    pilot = Fixed(source.pilot(count, generator(seed, "pilot")), _PILOT_BLOCKS)
+    pilot = Fixed(source.pilot(count, generator(seed, "pilot")), _pilot_blocks(pool.device))
     return NystromBasis(
         KernelFeatures(domain.states, kernel, centers, spec.precision or precision),
         actions,

@@ -21,6 +21,7 @@ from ray._private.utils import read_ray_address
 
 from distampi import machine
 from distampi.errors import ClusterError
+from distampi.rkhs import devices
 from distampi.runtime.clusters import Ray
 
 logger = logging.getLogger("distampi")
@@ -33,7 +34,7 @@ _WORKER_BYTES = 300 * 2**20
 
 
 @contextmanager
-def connected(settings: Ray) -> Iterator[None]:
+def connected(settings: Ray, device: devices.Device = "cpu") -> Iterator[None]:
     """Be in a cluster for a while. A connection that was there before is left as it was."""
     if ray.is_initialized():
         current = ray.get_runtime_context().gcs_address
@@ -54,7 +55,7 @@ def connected(settings: Ray) -> Iterator[None]:
         else:
             home = exits.enter_context(tempfile.TemporaryDirectory(prefix="distampi-"))
             exits.callback(ray.shutdown)
-            _start_private(settings, Path(home))
+            _start_private(settings, Path(home), device)
         yield
 
 
@@ -164,8 +165,15 @@ def loopback(home: Path) -> Iterator[None]:
         yield
 
 
-def _start_private(settings: Ray, home: Path) -> None:
-    workers = settings.workers or max(1, machine.cores() // settings.cpus)
+def _start_private(settings: Ray, home: Path, device: devices.Device) -> None:
+    with devices.using(device):
+        gpus = gpu.count if (gpu := devices.gpu()) else None
+    workers = settings.workers or gpus or max(1, machine.cores() // settings.cpus)
+    if gpus and workers > gpus:
+        raise ClusterError(
+            f"Each of {workers} workers needs a GPU, and this machine has {gpus}. Ask for fewer, "
+            "or give the address of a cluster."
+        )
     if workers * _WORKER_BYTES > (free := machine.free_memory()):
         raise ClusterError(
             f"This machine cannot give {workers} workers: its {machine.size(free)} of free memory "
@@ -174,4 +182,10 @@ def _start_private(settings: Ray, home: Path) -> None:
         )
     with loopback(home):
         cpus = workers * settings.cpus
-        ray.init("local", num_cpus=cpus, include_dashboard=False, logging_level=logging.ERROR)
+        ray.init(
+            "local",
+            num_cpus=cpus,
+            num_gpus=gpus,
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+        )

@@ -72,11 +72,11 @@ def finished(references: list[Any], seconds: float) -> list[Any]:
 
 class Crew:
     def __init__(self, settings: Ray, packed: bytes, device: Device) -> None:
-        self.device = device
+        self.device, self._demand = device, settings.demand(device)
         self.members: list[Member] = []
         self.losses = 0
         self._settings, self._source = settings, ray.put(packed)
-        self._class = ray.remote(Actor).options(num_cpus=settings.cpus, max_restarts=0)
+        self._class = ray.remote(Actor).options(**self._demand._asdict(), max_restarts=0)
         self._starting: dict[Any, Any] = {}
         self._failed_start: RayError | None = None
         self._next_census = self._staffed = 0.0
@@ -84,20 +84,19 @@ class Crew:
 
     def _room(self, *, eventually: bool = False) -> int:
         """How many actors the nodes hold, now or after any autoscaling."""
-        cpus = self._settings.cpus
-        now = sum(int(n["Resources"].get("CPU", 0) // cpus) for n in ray.nodes() if n["Alive"])
+        now = sum(self._demand.fitting(n["Resources"]) for n in ray.nodes() if n["Alive"])
         if not eventually:
             return now
         most = ray._private.state.state.get_max_resources_from_cluster_config() or {}
-        return max(now, int(most.get("CPU", 0) // cpus))
+        return max(now, self._demand.fitting(most))
 
     def assemble(self) -> None:
         """Wait for the first workers. Ray would leave any that do not fit pending for ever."""
-        asked, began = self._settings.workers or 0, time.monotonic()
+        asked, began = self._settings.workers or self._demand.num_gpus, time.monotonic()
         while asked > (room := self._room(eventually=True)):
             if time.monotonic() - began > min(GRACE_SECONDS, self._settings.wait):
                 raise ClusterError(
-                    f"The cluster can never give {asked} workers of {self._settings.cpus} CPU "
+                    f"The cluster can never give {asked} workers of {self._demand} "
                     f"each; it has room for {room}. Ask for fewer, or add nodes."
                 )
             time.sleep(0.5)
@@ -132,7 +131,7 @@ class Crew:
             )
         return ClusterError(
             f"No worker could be started in {self._settings.wait:g} s. Other jobs may hold the "
-            "cluster's CPUs: see `ray status`, or raise Ray(wait=...)."
+            "cluster's CPUs or GPUs: see `ray status`, or raise Ray(wait=...)."
         )
 
     def _welcome(self, reference: Any) -> None:

@@ -11,6 +11,7 @@ from ray.exceptions import RayError
 
 from distampi import machine
 from distampi.errors import ClusterError
+from distampi.rkhs.devices import Device
 from distampi.runtime.clusters import Local, Ray
 from distampi.runtime.ray import shipping
 from distampi.runtime.ray.actor import missing_module
@@ -23,10 +24,10 @@ _RETRIES = 2
 
 
 @contextmanager
-def packer(settings: Ray, code: Any) -> Iterator["Packer"]:
+def packer(settings: Ray, code: Any, device: Device) -> Iterator["Packer"]:
     """Be in the cluster for a while. `code` lists the user's objects to ship."""
-    with shipping.by_value(code), connected(settings):
-        yield Packer(settings)
+    with shipping.by_value(code), connected(settings, device):
+        yield Packer(settings, device)
 
 
 def _task(function: Callable[..., Any], settings: Ray, packed: bytes, *arguments: Any) -> Any:
@@ -41,17 +42,17 @@ def _task(function: Callable[..., Any], settings: Ray, packed: bytes, *arguments
 
 
 class Packer:
-    def __init__(self, settings: Ray) -> None:
-        self._settings = settings
+    def __init__(self, settings: Ray, device: Device) -> None:
+        self._settings, self._demand = settings, settings.demand(device)
         # Ray would leave tasks that fit nowhere pending for ever.
-        probe = ray.remote(num_cpus=settings.cpus)(lambda: None).remote()
+        probe = ray.remote(**self._demand._asdict())(lambda: None).remote()
         if not ray.wait([probe], timeout=settings.wait)[0]:
             ray.cancel(probe)
             raise ClusterError(
-                f"No task of {settings.cpus} CPU could start in {settings.wait:g} s. Other jobs "
-                "may hold the cluster's CPUs: see `ray status`, or raise Ray(wait=...)."
+                f"No task of {self._demand} could start in {settings.wait:g} s. Other jobs "
+                "may hold the cluster's CPUs or GPUs: see `ray status`, or raise Ray(wait=...)."
             )
-        room = max(1, int(ray.cluster_resources().get("CPU", 0)) // settings.cpus)
+        room = max(1, self._demand.fitting(ray.cluster_resources()))
         #: How many tasks run at once.
         self.slots = min(settings.workers or room, room)
         self._window = settings.workers if settings.workers not in (None, room) else None
@@ -65,7 +66,7 @@ class Packer:
         is lost for good is the exception that says why.
         """
         settings = self._settings
-        task = ray.remote(num_cpus=settings.cpus, max_retries=_RETRIES)(_task)
+        task = ray.remote(**self._demand._asdict(), max_retries=_RETRIES)(_task)
         firsts = {id(job[0]): job[0] for job in jobs}
         shared = {
             key: ray.put(shipping.pack(first, "The problem")) for key, first in firsts.items()

@@ -34,7 +34,7 @@ def ray_pool(settings: Ray, source: Source, code: Any, device: Device) -> Iterat
     cargo = source, list(filter(callable, code))
     with (
         shipping.packed(cargo, source.name, code) as packed,
-        connected(settings),
+        connected(settings, device),
         machine.blas_threads(1),
     ):
         crew = Crew(settings, packed, device)
