@@ -4,6 +4,8 @@ FROM python:3.11-slim
 
 # Keep it equal to rayVersion in rayjob.yaml.
 ARG RAY_VERSION=2.61.0
+# Optional dependencies, such as cuda.
+ARG EXTRAS=
 
 # KubeRay's health probes call wget, and Ray's tools call ps.
 RUN apt-get update \
@@ -12,7 +14,8 @@ RUN apt-get update \
 
 COPY pyproject.toml README.md LICENSE /src/
 COPY distampi /src/distampi
-RUN pip install --no-cache-dir "ray[default]==${RAY_VERSION}" /src && rm -rf /src
+RUN pip install --no-cache-dir "ray[default]==${RAY_VERSION}" "/src${EXTRAS:+[$EXTRAS]}" \
+    && rm -rf /src
 
 RUN useradd --create-home --uid 1000 ray
 USER 1000

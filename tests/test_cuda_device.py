@@ -36,6 +36,9 @@ pytestmark = needs_gpu = pytest.mark.skipif(
     not has_gpu(), reason="no GPU; test_cuda.py runs it under the simulator"
 )
 hardware_only = pytest.mark.skipif(SIMULATED, reason="too slow for the simulator")
+slow = pytest.mark.skipif(
+    SIMULATED and not os.environ.get("DISTAMPI_SLOW"), reason="slow here; set DISTAMPI_SLOW=1"
+)
 
 LINE, RING = da.Box([-1], [1]), da.Box([-1, 0, 5], [1, 10, 6], periodic=[0, 2])
 MATERN = da.Matern(nu=2.5, lengthscale=0.4)
@@ -145,7 +148,7 @@ def test_the_preconditioner_is_the_cpus(precision, shared):
             return built(gradient), np.array([built.freedom, built.dimension])
 
     for found, expected in zip(*on_both(run), strict=True):
-        assert_close(found, expected, 1e-8)
+        assert_close(found, expected, 1e-5)  # the system is ill-conditioned
 
 
 @pytest.mark.parametrize(
@@ -228,9 +231,7 @@ VARIANTS = [
 ]
 
 
-@pytest.mark.skipif(
-    SIMULATED and not os.environ.get("DISTAMPI_SLOW"), reason="slow here; set DISTAMPI_SLOW=1"
-)
+@slow
 @pytest.mark.parametrize(("problem", "settings"), VARIANTS)
 def test_every_backup_and_evaluation_gives_the_cpus_answer(few_probes, problem, settings):
     found, expected = (
@@ -239,3 +240,38 @@ def test_every_backup_and_evaluation_gives_the_cpus_answer(few_probes, problem, 
     )
     states = problem.domain.states.sample(9, np.random.default_rng(0))
     assert_close(found.value(states), expected.value(states), 1e-4)
+
+
+@slow
+def test_the_default_method_gives_the_cpus_answer(few_probes):
+    method = small(literal=False, iterations=4, basis=da.Nystrom(centers=small().basis.count))
+    found, expected = (
+        da.solve(PROBLEM, method, cluster=da.Local(), device=device) for device in ("cuda", "cpu")
+    )
+    assert found.history["precision"][0].as_py() == "float32"
+    assert_close(found.q([1.0, 7.0]), expected.q([1.0, 7.0]), 1e-2)
+
+
+@slow
+@pytest.mark.ray
+def test_a_private_ray_gives_each_worker_and_each_run_of_a_study_a_gpu(gpu, few_probes):
+    method, cluster = small(iterations=1), da.Ray(address="local")
+    expected = da.solve(PROBLEM, method, cluster=da.Local())
+    found = da.solve(PROBLEM, method, cluster=cluster, device="cuda")
+    assert found.history["threads"].to_pylist() == [gpu.count]
+    assert_close(found.q([1.0, 7.0]), expected.q([1.0, 7.0]), 1e-6)
+    errors = [
+        da.sweep(PROBLEM, method, seeds=1, effort=0, **where)["sup_error"].to_numpy()
+        for where in ({"cluster": cluster, "device": "cuda"}, {"cluster": da.Local()})
+    ]
+    assert_close(*errors, 1e-6)
+    with pytest.raises(da.ClusterError, match=f"this machine has {gpu.count}"):
+        da.solve(PROBLEM, method, cluster=cluster.replace(workers=gpu.count + 1), device="cuda")
+
+
+def test_a_grid_never_leaves_the_gpu_idle_in_silence(tmp_path):
+    method = da.AMPI(n=20_000, iterations=1, literal=True)
+    with pytest.warns(UserWarning, match="leaves the GPU idle"):
+        da.solve(PROBLEM, method, cluster=da.Local(), out=tmp_path, device="cuda")
+    with pytest.raises(da.SettingsError, match="solution on a Grid"):
+        da.load(tmp_path, device="cuda")

@@ -94,8 +94,9 @@ class Hardware(Runtime):
             self.count = len(cuda.gpus)
             cuda.current_context()
         except Exception as error:  # the driver's errors share no base class
+            reason = " ".join(str(error).split()).rstrip(" :.")
             raise NoGpuError(
-                f"device='cuda' found no usable GPU: {' '.join(str(error).split())} Check "
+                f"device='cuda' found no usable GPU: {reason}. Check "
                 "`nvidia-smi` and CUDA_VISIBLE_DEVICES, or use device='cpu'."
             ) from error
         try:
