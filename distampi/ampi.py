@@ -20,6 +20,7 @@ from distampi.runtime.pool import Pooled, head_device, open_pool
 from distampi.schemes.base import Context, Scheme
 from distampi.schemes.frugal import Frugal
 from distampi.schemes.literal import Literal
+from distampi.schemes.refining import Refining
 from distampi.solution import Solution, assemble, restore
 from distampi.storage import checkpoints
 
@@ -38,7 +39,7 @@ def solve(
     """Solve a problem.
 
     source
-        The problem: an object with a `domain` and a `step` method.
+        A problem, which is an object with a `domain` and a `step` method; or logged transitions.
     seed
         With the method, it fixes every sample, whatever the cluster.
     cluster
@@ -58,7 +59,7 @@ def solve(
     """
     if keep_rollouts and out is None:
         raise SettingsError("keep_rollouts needs `out`, the folder to keep them in.")
-    data = preflight.admit(source, method, seed, device)
+    data, method = preflight.admit(source, method, seed, device)
     seed, folder = operator.index(seed), None if out is None else Folder.at(out)
     with ExitStack() as exits:
         store, state, rows = None, {}, history.SCHEMA.empty_table()
@@ -75,8 +76,10 @@ def solve(
                 state = stored["state"]
         pool = exits.enter_context(open_pool(cluster, data, [source, *method.functions()], device))
         clock = _Clock()
-        scheme = (Literal if method.literal else Frugal)(Context(method, data, pool, seed), state)
+        kind = Literal if method.literal else Refining if "turn" in state else Frugal
+        scheme: Scheme = kind(Context(method, data, pool, seed), state)
         while True:
+            scheme = scheme.successor()
             row = _iterate(scheme, folder if keep_rollouts else None, clock)
             rows = history.extended(rows, row)
             solution = _so_far(scheme, data, rows)
@@ -93,22 +96,22 @@ def solve(
 
 def _iterate(scheme: Scheme, archive: Folder | None, clock: "_Clock") -> dict[str, Any]:
     """One turn of Algorithm 1 or 2. Return its row of the history."""
-    _, source, pool, seed = scheme.context
+    *_, pool, seed = scheme.context
     scheme.prepare()
-    extra, scheme.extra_steps = scheme.extra_steps, 0
     basis, evaluation, k = scheme.basis, scheme.evaluation, scheme.state.iteration
     setup = clock.lap()
 
     # Broadcast Q_k, whose backup is the policy π_{k+1} (equation 6). The workers draw n pairs
     # from τ, follow the policy for m steps, and keep the targets (equation 7).
     labelling = replace(evaluation.labelling(scheme.policy), archive=archive)
-    draw = source.draw(seed, k, scheme.n, labelling)
+    draw = scheme.source.draw(seed, k, scheme.n, labelling)
     samples = Pooled(pool, draw, keep=not (basis.one_pass and evaluation.one_pass))
 
     # Fit Q_{k+1} to them (equation 8 or 9), from sums that the workers return.
     fit = evaluation.fit(basis, samples, scheme.start, scheme.probes, centred=scheme.centred)
     tally = samples.ledger.tally
     figures = scheme.absorb(fit, tally)
+    extra, scheme.extra_steps = scheme.extra_steps, 0
 
     seconds, simulating = clock.lap(), tally.seconds / min(pool.threads, draw.blocks)
     lost, clock.recoveries = pool.recoveries - clock.recoveries, pool.recoveries
@@ -139,7 +142,7 @@ def _iterate(scheme: Scheme, archive: Folder | None, clock: "_Clock") -> dict[st
 
 def _so_far(scheme: Scheme, source: Source, rows: pa.Table) -> Solution:
     feasible = source.feasible if source.masked else None
-    return assemble(source.domain, scheme.answer, rows, scheme.status, scheme.used, feasible)
+    return assemble(source.domain, scheme.answer, rows, scheme.status, scheme.reported, feasible)
 
 
 class _Clock:

@@ -2,12 +2,13 @@
 
 from distampi import problems
 from distampi.ampi import solve
-from distampi.bellman.backups import KL, Entropy, Greedy, Minimax, MirrorDescent
+from distampi.bellman.backups import KL, Entropy, Given, Greedy, Minimax, MirrorDescent
 from distampi.diagnostics import Diagnosis, diagnose
 from distampi.errors import (
     ClusterError,
     DistampiError,
     DivergenceError,
+    LogError,
     ProblemError,
     SettingsError,
     StorageError,
@@ -15,11 +16,15 @@ from distampi.errors import (
 )
 from distampi.evaluation import BRM, LSTD, Falkon, Rollout
 from distampi.games import exploitability
+from distampi.logs import Transitions, read_transitions
+from distampi.logs.coverage import coverage
 from distampi.method import AMPI, PaperRidge
+from distampi.policy_evaluation import PolicyValue, evaluate_policy
 from distampi.problems.checker import check
 from distampi.problems.gym import from_gymnasium
 from distampi.problems.protocol import Problem
 from distampi.problems.stepwise import from_function
+from distampi.rkhs.devices import GpuError
 from distampi.rkhs.grid import Grid
 from distampi.rkhs.kernels import Gaussian, Matern
 from distampi.rkhs.nystrom import Nystrom
@@ -45,15 +50,19 @@ __all__ = [
     "Entropy",
     "Falkon",
     "Gaussian",
+    "Given",
+    "GpuError",
     "Greedy",
     "Grid",
     "Joint",
     "Local",
+    "LogError",
     "Matern",
     "Minimax",
     "MirrorDescent",
     "Nystrom",
     "PaperRidge",
+    "PolicyValue",
     "Problem",
     "ProblemError",
     "Ray",
@@ -62,8 +71,11 @@ __all__ = [
     "Solution",
     "StorageError",
     "TooLargeError",
+    "Transitions",
     "check",
+    "coverage",
     "diagnose",
+    "evaluate_policy",
     "exploitability",
     "fit_rates",
     "from_function",
@@ -71,6 +83,7 @@ __all__ = [
     "load",
     "load_study",
     "problems",
+    "read_transitions",
     "solve",
     "sweep",
 ]

@@ -33,6 +33,10 @@ class Batch(NamedTuple):
     def n(self) -> int:
         return len(self.states)
 
+    def at(self, rows: Array | slice) -> "Batch":
+        """Some of its rows."""
+        return Batch(*(column[rows] if len(column) else ABSENT for column in self))
+
 
 class Decision(NamedTuple):
     """What a backup makes of rows of Q values: value = Σ probs · Q + bonus."""
@@ -53,6 +57,9 @@ class Tally:
     seconds: float = 0.0
     lowest_reward: float = math.inf
     highest_reward: float = -math.inf
+    #: The same for the steps after which the episode went on.
+    lowest_ongoing: float = math.inf
+    highest_ongoing: float = -math.inf
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(
@@ -63,6 +70,8 @@ class Tally:
             self.seconds + other.seconds,
             min(self.lowest_reward, other.lowest_reward),
             max(self.highest_reward, other.highest_reward),
+            min(self.lowest_ongoing, other.lowest_ongoing),
+            max(self.highest_ongoing, other.highest_ongoing),
         )
 
 

@@ -9,8 +9,17 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, NonNegativeInt
 
 from distampi.errors import SettingsError
+from distampi.logs import Log
 from distampi.method import AMPI
-from distampi.problems import Growth, Inventory, Manufactured, Pursuit, Replacement
+from distampi.problems import (
+    CarOnHill,
+    Growth,
+    Gymnasium,
+    Inventory,
+    Manufactured,
+    Pursuit,
+    Replacement,
+)
 from distampi.rkhs.devices import Device, named
 from distampi.runtime.clusters import Cluster, Ray
 from distampi.spec import Spec, resolve
@@ -44,12 +53,16 @@ class Imported(Spec):
         return found
 
 
+#: The tables that only describe a source, which `build` then makes.
+Built = Imported | Gymnasium | Log
+
+
 def _tagged(table: Any) -> Any:
     return {"kind": "python"} | table if isinstance(table, dict) and "simulator" in table else table
 
 
 ProblemTable = Annotated[
-    Imported | Replacement | Manufactured | Inventory | Growth | Pursuit,
+    Built | Replacement | Manufactured | Inventory | Growth | Pursuit | CarOnHill,
     Field(discriminator="kind"),
     BeforeValidator(_tagged),
 ]
@@ -78,13 +91,16 @@ class Config(Spec):
         tables = read_tables(path)
         sys.path[:0] = [str(path.resolve().parent), str(Path.cwd())]
         try:
-            return cls(**tables)
+            config = cls(**tables)
         except SettingsError as error:
             raise SettingsError(f"{path}: {error}") from error.__cause__
+        if isinstance(config.problem, Log):
+            return config.replace(problem=config.problem.beside(path.resolve().parent))
+        return config
 
     def source(self) -> Any:
         """What `solve` takes as its first argument."""
-        return self.problem.build() if isinstance(self.problem, Imported) else self.problem
+        return self.problem.build() if isinstance(self.problem, Built) else self.problem
 
     def device_with(self, device: str | None) -> Device:
         """The file's device, or the command line's."""

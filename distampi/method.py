@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveFloat
 
-from distampi.bellman.backups import KL, Backup, Greedy, Minimax, MirrorDescent
+from distampi.bellman.backups import KL, Backup, Given, Greedy, Minimax, MirrorDescent
 from distampi.errors import SettingsError
 from distampi.evaluation import Evaluation
 from distampi.evaluation.falkon import Falkon
@@ -89,14 +89,19 @@ def grid_obstacle(method: AMPI, domain: Domain) -> str | None:
     return None
 
 
-def check_supported(method: AMPI, domain: Domain) -> None:
+def check_supported(method: AMPI, domain: Domain, logged: bool = False) -> None:
     """Refuse a combination that cannot be solved, and say what can."""
     actions, backup = domain.actions, method.backup_for(domain)
     continuous = isinstance(actions, Box)
     name, obstacle = type(backup).__name__, grid_obstacle(method, domain)
     refusals = [
         (
-            isinstance(actions, Joint) and not isinstance(backup, Minimax),
+            logged and (getattr(method.evaluation, "steps", None) or 1) > 1,
+            "A log holds no rollouts of the policy, so `steps` must be 1. For longer steps use "
+            "LSTD or BRM, or leave evaluation out.",
+        ),
+        (
+            isinstance(actions, Joint) and not isinstance(backup, Minimax | Given),
             f"{name} does not solve games. With Joint actions use Minimax, or leave backup out.",
         ),
         (

@@ -1,15 +1,18 @@
 """All that is checked before a run starts any worker."""
 
 import numbers
+import os
 from typing import Any
 
 import numpy as np
 
 from distampi.bellman import reference
-from distampi.bellman.backups import KL
+from distampi.bellman.backups import KL, Given
 from distampi.data.simulated import Simulated
 from distampi.data.source import Source, generator
 from distampi.errors import SettingsError
+from distampi.logs.source import Logged
+from distampi.logs.transitions import Transitions
 from distampi.method import AMPI, check_supported, needs_grid
 from distampi.rkhs import devices
 from distampi.rkhs.grid import Grid
@@ -17,21 +20,39 @@ from distampi.spaces import Box
 from distampi.tuning import building, rules
 
 
-def admit(given: Any, method: AMPI, seed: int, device: devices.Device) -> Source:
-    """The source of samples, once it and the settings are known to work together."""
+def admit(given: Any, method: AMPI, seed: int, device: devices.Device) -> tuple[Source, AMPI]:
+    """The source of samples and the settings, once they are known to work together.
+
+    n is cut down to the rows of a log.
+    """
     if not isinstance(method, AMPI):
         raise SettingsError(f"method must be da.AMPI(n=...); got {method!r}.")
     if not isinstance(seed, numbers.Integral) or seed < 0:
         raise SettingsError(f"seed must be a whole number from 0 up; got {seed!r}.")
     check_device(method, device)
-    source = Simulated(given)
-    check_supported(method, source.domain)
+    source = _source(given)
+    if source.rows is not None:
+        if source.rows < 2:
+            raise SettingsError(f"{source.name} has one transition, and a fit needs at least two.")
+        method = method.replace(n=min(method.n, source.rows))
+    check_supported(method, source.domain, logged=source.rows is not None)
     building.check_memory(rules.completed(method, source.domain), source, device)
     if isinstance(method.backup, KL) and method.backup.reference:
         states = source.pilot(64, generator(seed, "reference")).states
         reference.check(method.backup, source.domain.actions, states, source.feasible(states))
     source.check()
-    return source
+    return source, method
+
+
+def _source(given: Any) -> Source:
+    if isinstance(given, Transitions):
+        return Logged(given)
+    if isinstance(given, str | os.PathLike):
+        raise SettingsError(
+            "solve takes a problem or transitions, and got a path. Read a log with "
+            "da.read_transitions(path, gamma)."
+        )
+    return given if isinstance(given, Logged) else Simulated(given)
 
 
 def check_device(method: AMPI, device: devices.Device) -> None:
@@ -48,7 +69,13 @@ def identity(source: Source, method: AMPI, seed: int) -> dict[str, Any]:
     """What makes two calls the same run. The user's code is known by what it returns."""
     states, actions = source.pilot(8, generator(0, "identity"))[:2]
     arguments = (states, actions) if isinstance(source.domain.actions, Box) else (states,)
-    answers = [np.ravel(function(*arguments)).tolist() for function in method.functions()]
+    followed = method.backup.reference if isinstance(method.backup, Given) else None
+    answers = [
+        np.concatenate(
+            function(states) if function is followed else function(*arguments), axis=None
+        ).tolist()
+        for function in method.functions()
+    ]
     return {
         "seed": seed,
         "domain": source.domain.model_dump(mode="json"),

@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from distampi import machine
-from distampi.bellman.backups import KL, Minimax
+from distampi.bellman.backups import Given, Minimax
 from distampi.bellman.policy import Choice, Policy, draw
-from distampi.bellman.rollouts import Feasible, consult
+from distampi.bellman.rollouts import Feasible, consult, unmasked
 from distampi.data.folder import Folder, Location
 from distampi.errors import SettingsError
 from distampi.method import AMPI
@@ -26,10 +26,6 @@ from distampi.storage import checkpoints, snapshot
 Status = Literal["converged", "iteration_limit", "unfinished"]
 #: Fewer states than this are not worth a second thread.
 _PER_THREAD = 2048
-
-
-def _unmasked(states: Array) -> None:
-    return None
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -49,7 +45,7 @@ class Solution:
     status: Status
     #: Every setting as it was used, in the form of a config file's [method] table.
     settings: dict[str, Any]
-    feasible: Feasible = field(default=_unmasked)
+    feasible: Feasible = field(default=unmasked)
     #: Where its methods compute. It is not stored.
     device: devices.Device = "cpu"
 
@@ -99,7 +95,7 @@ class Solution:
         Without `rng` it is the policy's most likely action; but a game's players always mix,
         because a player who does not can be exploited.
         """
-        mixes = isinstance(self.policy.backup, Minimax) or self.policy.temperature > 0
+        mixes = isinstance(self.policy.backup, Minimax | Given) or self.policy.temperature > 0
         if mixes and (rng is not None or isinstance(self.policy.backup, Minimax)):
             random = np.random.default_rng(rng)
             return self._consult(
@@ -119,18 +115,20 @@ class Solution:
     def describe(self) -> dict[str, Any]:
         """What a file holds of it, besides the history. The user's functions are not stored."""
         backup, needs = self.policy.backup, []
-        if self.feasible is not _unmasked:
+        if self.feasible is not unmasked:
             needs.append("feasible")
-        if isinstance(backup, KL) and callable(backup.reference):
-            backup, needs = backup.replace(reference=None), [*needs, "reference"]
+        stored = backup.model_dump(mode="json")
+        if callable(getattr(backup, "reference", None)):
+            stored["reference"], needs = None, [*needs, "reference"]
         return {
             "status": self.status,
             "domain": self.domain.model_dump(mode="json"),
-            "backup": backup.model_dump(mode="json"),
+            "backup": stored,
             "needs": needs,
             "q": self.policy.q,
             "earlier": self.policy.earlier,
             "limits": self.policy.limits,
+            "support": self.policy.support,
             "settings": self.settings,
         }
 
@@ -252,14 +250,17 @@ def restore(
 ) -> Solution:
     """The inverse of `Solution.describe`."""
     if "feasible" not in stored["needs"]:
-        feasible = _unmasked
+        feasible = unmasked
     feasible = feasible or _Missing("the problem's `feasible` method", "problem=...")
-    backup = snapshot.backup(stored["backup"])
-    if "reference" in stored["needs"]:
-        backup = backup.replace(reference=reference or _Missing("KL's reference", "reference=..."))
+    if "reference" not in stored["needs"]:
+        reference = None
+    elif reference is None:
+        reference = _Missing("the backup's reference", "reference=...")
+    backup = snapshot.backup(stored["backup"], reference)
     limits = stored["limits"] and tuple(stored["limits"])
-    policy = Policy(stored["q"], backup, stored["earlier"], limits)
     domain = Domain(**stored["domain"])
+    support = snapshot.support(stored.get("support"), domain)  # format 1 has none
+    policy = Policy(stored["q"], backup, stored["earlier"], limits, support)
     return Solution(domain, policy, history, stored["status"], stored["settings"], feasible, device)
 
 
@@ -281,5 +282,5 @@ def assemble(
     if listed:  # as the array that Q has anyway, which a checkpoint then stores once
         settings["basis"]["centers"] = policy.q.features.centers  # type: ignore[union-attr]
     return Solution(
-        domain, policy, history, status, settings, feasible or _unmasked, devices.active()
+        domain, policy, history, status, settings, feasible or unmasked, devices.active()
     )

@@ -1,6 +1,7 @@
 """State spaces, action spaces, and the domain that ties them to a discount."""
 
 import math
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
 import numpy as np
@@ -93,6 +94,28 @@ class Box(Spec):
                 column *= high - low
                 column += low
         return points
+
+    def to_unit(self, points: Array, clip: bool = True) -> Array:
+        """(n, d) points in the unit cube's terms. Periodic axes wrap, and the others may clip."""
+        unit = (points - self.low) / self.width
+        return np.where(self.wraps, unit % 1, np.clip(unit, 0, 1) if clip else unit)
+
+    def holds(self, points: Array) -> Array:
+        """One flag per point: is it in the box, up to rounding?"""
+        return (np.abs(self.to_unit(points, clip=False) - 0.5) <= 0.5 + 1e-9).all(axis=1)
+
+    def among(self, points: Array, others: Array) -> Array:
+        """One flag per point: is it in the box, and about as near to `others` as those are?"""
+        from scipy.spatial import KDTree
+
+        tree = KDTree(self.to_unit(others))
+        usual = np.quantile(tree.query(tree.data, 2)[0][:, 1], 0.99, method="lower")
+        return self.holds(points) & (tree.query(self.to_unit(points))[0] <= 2 * usual + 1e-9)
+
+    @cached_property
+    def walls(self) -> tuple[Array, Array]:
+        """`low` and `high`, but infinite on periodic axes."""
+        return np.where(self.wraps, -np.inf, self.low), np.where(self.wraps, np.inf, self.high)
 
     def sample(self, n: int, rng: np.random.Generator) -> Array:
         """(n, d) uniform points."""

@@ -1,6 +1,6 @@
 """Backups: each turns rows of Q values into a policy π, a bonus Ω and a value v = Σ π·Q + Ω.
 
-They all take the same arguments. `q` is (n, A). `log_weights` is (n, A) or None: −∞ rules an
+All but `Given` take the same arguments. `q` is (n, A). `log_weights` is (n, A) or None: −∞ rules an
 action out, and for continuous actions it holds the logarithm of each node's share of the integral.
 """
 
@@ -128,4 +128,20 @@ class MirrorDescent(_Relative):
     kind: Literal["mirror_descent"] = "mirror_descent"
 
 
-Backup = Annotated[Greedy | Minimax | Entropy | KL | MirrorDescent, Field(discriminator="kind")]
+class Given(Spec):
+    """No improvement at all: v = Σ π·Q for the policy `reference`, so Q tends to that policy's.
+
+    `reference(states)` returns one action per state, or (n, A) probabilities; in a game, a pair of
+    the players' probabilities.
+    """
+
+    kind: Literal["given"] = "given"
+    reference: Function
+
+    def __call__(self, q: Array, probs: Array) -> Decision:
+        return Decision(probs, np.zeros(len(q)), np.einsum("na,na->n", q, probs))
+
+
+Backup = Annotated[
+    Greedy | Minimax | Entropy | KL | MirrorDescent | Given, Field(discriminator="kind")
+]

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distampi.batch import Decision
-from distampi.bellman import reference
-from distampi.bellman.backups import KL, Backup, Entropy, Minimax
+from distampi.bellman import given, reference
+from distampi.bellman.backups import KL, Backup, Entropy, Given, Greedy, Minimax
 from distampi.bellman.quadrature import Nodes, focus
+from distampi.bellman.support import Support, dominated
 from distampi.compiling import compiled, reads, writes
 from distampi.rkhs.actions import ActionFeatures, ActionKernel, OneHot, contract
 from distampi.rkhs.function import GivenQ, QFunction
@@ -73,15 +74,17 @@ class Policy:
 
     `earlier` is the sum of the earlier iterates, which is mirror descent's previous policy.
     Values are held within `limits`. Actions are not: clipping Q would tie them at the ceiling.
+    They come from the `support` of the log, if Q was fitted to one.
     """
 
     q: QFunction | GivenQ
     backup: Backup
     earlier: QFunction | None = None
     limits: tuple[float, float] | None = None
+    support: Support | None = None
 
     def __reduce__(self) -> Any:  # leave the cached functions behind
-        return type(self), (self.q, self.backup, self.earlier, self.limits)
+        return type(self), (self.q, self.backup, self.earlier, self.limits, self.support)
 
     @property
     def temperature(self) -> float:
@@ -123,8 +126,13 @@ class Policy:
             rows, log_weights = rows.copy(), logits / self.temperature
         else:
             rows = self.q.rows(states)
+        if isinstance(backup, Given):
+            return backup(rows, given.probabilities(backup, features.space, states, mask))
+        if self.support:
+            mask = self.support.mask(states)
         if isinstance(backup, Minimax):
-            return backup(rows.reshape(len(rows), *features.space.shape))
+            payoffs = rows.reshape(len(rows), *features.space.shape)
+            return backup(payoffs if mask is None else dominated(payoffs, mask))
         if isinstance(backup, KL) and backup.reference:
             log_weights = reference.log_probabilities(backup, states, features.size, mask)
         if mask is not None:
@@ -140,6 +148,15 @@ class Policy:
         def q_at(nodes: Nodes) -> Array:
             return contract(rows, features.on_nodes(nodes.axes()))
 
+        if isinstance(backup, Given):  # a window of no width, around its action
+            chosen = given.actions_within(backup, box, states)
+            nodes = Nodes(box, chosen, np.zeros_like(chosen), 2)
+            return Greedy()(q_at(nodes)), nodes
+        mask = self.support.mask(states) if self.support else None
+
+        def allowed(nodes: Nodes) -> Any:
+            return 0.0 if self.support is None else self.support.on_nodes(mask, nodes)
+
         def log_density(nodes: Nodes) -> Any:
             if not isinstance(backup, KL):
                 return 0.0
@@ -147,12 +164,15 @@ class Policy:
                 return -math.log(box.volume)
             return reference.log_density(backup, states, nodes)
 
-        nodes = focus(box, lambda at: q_at(at) + temperature * log_density(at), temperature, detail)
+        def score(nodes: Nodes) -> Array:
+            return q_at(nodes) + (allowed(nodes) + temperature * log_density(nodes))
+
+        nodes = focus(box, score, temperature, detail)
         if not temperature:
-            return backup(q_at(nodes)), nodes
+            return Greedy()(score(nodes)), nodes
         # The window holds only part of the reference's mass, so it must not be normalised again.
         soft = Entropy(temperature=temperature)
-        return soft(q_at(nodes), nodes.log_weights() + log_density(nodes)), nodes
+        return soft(q_at(nodes), nodes.log_weights() + log_density(nodes) + allowed(nodes)), nodes
 
     def bonus_range(self) -> tuple[float, float]:
         """How far regularisation can move the value of one step, down and up."""

@@ -13,6 +13,10 @@ from distampi.spaces import Array
 Feasible = Callable[[Array], Array | None]
 
 
+def unmasked(states: Array) -> None:
+    """The `Feasible` that allows every action."""
+
+
 def consult(
     policy: Policy,
     states: Array,
@@ -30,6 +34,17 @@ def consult(
     return parts[0] if len(parts) == 1 else tuple(map(np.concatenate, zip(*parts, strict=True)))
 
 
+def act(
+    policy: Policy, states: Array, mask: Array | None, rng: np.random.Generator
+) -> tuple[Array, ...]:
+    """An action drawn from the policy at each state, and the policy's bonus there."""
+
+    def read(choice: Choice) -> tuple[Array, Array]:
+        return choice.actions(draw(choice.decision.probs, rng)), choice.decision.bonus
+
+    return consult(policy, states, mask, read)
+
+
 def roll_out(
     simulator: Simulator,
     policy: Policy | None,
@@ -39,30 +54,31 @@ def roll_out(
     rng: np.random.Generator,
 ) -> tuple[Batch, Tally]:
     """Take `actions`, then follow the policy, for `steps` steps in all or to the episode's end."""
-    gamma = simulator.domain.gamma
     last, rewards, terminated, tally = simulator.step(states, actions, rng)
-    discounts = gamma * ~terminated
-    for _ in range(steps - 1):
+    batch = Batch(states, actions, rewards, simulator.domain.gamma * ~terminated, last)
+    if steps > 1:
         assert policy is not None
+        tally += carry_on(simulator, policy, batch, steps - 1, rng)[1]
+    return batch, tally
+
+
+def carry_on(
+    simulator: Simulator, policy: Policy, batch: Batch, steps: int, rng: np.random.Generator
+) -> tuple[Batch, Tally]:
+    """Follow the policy for so many more steps of each rollout, in place."""
+    (rewards, discounts, last), tally = batch[2:5], Tally()
+    for _ in range(steps):
         alive = _alive(discounts)
         here = last[alive]
         if not len(here):
             break
-        chosen, bonus = consult(
-            policy,
-            here,
-            simulator.feasible(here),
-            lambda choice: (
-                choice.actions(draw(choice.decision.probs, rng)),
-                choice.decision.bonus,
-            ),
-        )
+        chosen, bonus = act(policy, here, simulator.feasible(here), rng)
         last[alive], paid, terminated, more = simulator.step(here, chosen, rng)
         # Without the bonus at the inner steps, a soft backup has the wrong fixed point.
         rewards[alive] += discounts[alive] * (paid + bonus)
-        discounts[alive] *= gamma * ~terminated
+        discounts[alive] *= simulator.domain.gamma * ~terminated
         tally += more
-    return Batch(states, actions, rewards, discounts, last), tally
+    return batch, tally
 
 
 def _alive(discounts: Array) -> Any:

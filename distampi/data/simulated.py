@@ -8,6 +8,8 @@ import numpy as np
 from distampi.batch import Batch, Tally
 from distampi.bellman.policy import Policy
 from distampi.bellman.rollouts import roll_out
+from distampi.bellman.support import Support
+from distampi.data.memory import Memory
 from distampi.data.source import Draw, EvenBlocks, Labelling, generator
 from distampi.problems.checker import check
 from distampi.problems.protocol import Problem, Simulator
@@ -22,6 +24,9 @@ def block_size(n: int) -> int:
 class Simulated:
     """A `Source` that steps a problem."""
 
+    rows: int | None = None
+    support: Support | None = None
+
     def __init__(self, problem: Problem) -> None:
         self.repeatable = True
         self.fingerprint: list[float] = []
@@ -29,6 +34,8 @@ class Simulated:
         self.name, self.domain = simulator.name, simulator.domain
         self.uniform, self.shared = not simulator.has("sample_states"), not simulator.masked
         self.masked = simulator.masked
+        self.steerable = self.uniform and simulator.has("initial_states")
+        self.memory = Memory()
 
     def check(self) -> None:
         self.repeatable, self.fingerprint = check(self.simulator.problem)
@@ -41,9 +48,16 @@ class Simulated:
         states = box.spread(n, rng) if self.uniform else simulator.states(n, rng)
         return Batch(states, simulator.actions(states, rng))
 
+    def recurring(self, most: int) -> Batch | None:
+        return None
+
+    def transitions(self, n: int, rng: np.random.Generator) -> tuple[Batch, Tally]:
+        return self.follow(self.pilot(n, rng), rng)
+
     def follow(
         self, pairs: Batch, rng: np.random.Generator, policy: Policy | None = None, steps: int = 1
     ) -> tuple[Batch, Tally]:
+        """A rollout from each of these pairs, for the coordinator's own use."""
         return roll_out(self.simulator, policy, pairs.states, pairs.actions, steps, rng)
 
     def draw(self, seed: int, iteration: int, n: int, labelling: Labelling) -> Draw:

@@ -10,6 +10,7 @@ import numpy as np
 from distampi.batch import ABSENT, Batch, Tally
 from distampi.bellman.policy import Policy
 from distampi.bellman.rollouts import Feasible
+from distampi.bellman.support import Support
 from distampi.data.arrow import encode, to_arrow
 from distampi.data.folder import Folder
 from distampi.errors import StorageError
@@ -99,8 +100,16 @@ class Source(Protocol):
     shared: bool
     #: Whether some actions are ruled out in some states.
     masked: bool
+    #: The actions that a log has evidence about, unless that is all of them.
+    support: Support | None
+    #: Whether τ may move to where the policy goes: it is the default, and the starts are known.
+    steerable: bool
     #: Numbers that tell it from another source, once it has been checked.
     fingerprint: list[float]
+
+    @property
+    def rows(self) -> int | None:
+        """The transitions that a log has. A simulator has no limit."""
 
     def check(self) -> None:
         """Try it out, and raise if it cannot be used."""
@@ -110,10 +119,14 @@ class Source(Protocol):
     def pilot(self, n: int, rng: np.random.Generator) -> Batch:
         """About n states and actions from τ, for the coordinator's own use."""
 
-    def follow(
-        self, pairs: Batch, rng: np.random.Generator, policy: Policy | None = None, steps: int = 1
-    ) -> tuple[Batch, Tally]:
-        """A rollout from each of these pairs, for the coordinator's own use."""
+    def recurring(self, most: int) -> Batch | None:
+        """The pairs that every draw has, if they are the same each time and at most so many.
+
+        Where each state comes with every action, one pair stands for them all.
+        """
+
+    def transitions(self, n: int, rng: np.random.Generator) -> tuple[Batch, Tally]:
+        """About n one-step transitions from τ, for the coordinator's own use."""
 
     def draw(self, seed: int, iteration: int, n: int, labelling: Labelling) -> Draw:
         """An iteration's samples."""
@@ -131,8 +144,7 @@ class Fixed(EvenBlocks):
         self.batch, self.n, self.block_size = batch, batch.n, max(256, -(-batch.n // blocks))
 
     def load(self, source: Any, block: int) -> tuple[Batch, Tally]:
-        span = self.span(block)
-        return Batch(*(c[span] if len(c) else ABSENT for c in self.batch)), Tally()
+        return self.batch.at(self.span(block)), Tally()
 
     def describe(self, block: int) -> str:
         return f"block {block} of the preconditioner's sample"

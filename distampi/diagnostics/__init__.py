@@ -12,15 +12,16 @@ import numpy as np
 from distampi.batch import Batch
 from distampi.bellman.backups import Greedy, MirrorDescent
 from distampi.bellman.policy import Policy
+from distampi.data.episodes import horizon
 from distampi.data.simulated import Simulated
 from distampi.data.source import generator
-from distampi.diagnostics.draws import Gaps, Sampler, horizon
+from distampi.diagnostics.draws import Gaps, Sampler
 from distampi.diagnostics.residual import FINALISTS, joined, search
 from distampi.errors import SettingsError
 from distampi.runtime.clusters import Local, Ray
 from distampi.runtime.pool import open_pool
 from distampi.solution import Solution
-from distampi.spaces import Array
+from distampi.spaces import Array, Domain
 
 #: Standard errors that the bound adds: all the finalists are below it with probability 95%.
 _SURE = 2.64
@@ -65,7 +66,10 @@ def diagnose(
     """
     source = Simulated(problem)
     source.check()
-    if source.domain != solution.domain:
+    ours, theirs = source.domain, solution.domain
+    # A log's box and range of rewards are those of its rows, so they need not be the problem's.
+    logged = not solution.simulator_steps
+    if ours != theirs and not (logged and _alike(ours, theirs)):
         raise SettingsError(
             f"This solution is for {solution.domain}, but {source.name} has {source.domain}."
         )
@@ -75,11 +79,12 @@ def diagnose(
     last = max(reversed(history), key=lambda row: row["samples"])  # the last fit at full size
     budget = samples or max(_LEAST_BUDGET, min(solution.simulator_steps / 3, 3 * last["samples"]))
     # The bounds are those of the plain operator. Mirror descent aims at the greedy one's Q*.
-    plain = replace(solution.policy, limits=None)
+    plain = replace(solution.policy, limits=None, support=None)
     if isinstance(plain.backup, MirrorDescent):
         plain = Policy(plain.q, Greedy())
     rng = generator(seed, "diagnosis")
-    with open_pool(cluster, source, [problem, getattr(plain.backup, "reference", None)]) as pool:
+    code = [problem, getattr(plain.backup, "reference", None)]
+    with open_pool(cluster, source, code, solution.device) as pool:
         sampler, anywhere = Sampler(pool, seed), source.pilot(1024, rng)
         first = sampler.gaps(plain, anywhere, 4)
         noise = float(first.variance.mean())
@@ -93,7 +98,7 @@ def diagnose(
         repeats = min(max(0.2 * budget / steps / starts.n, 4 if noise else 2), 100 * repeats)
         summed = sampler.gaps(plain, starts, repeats, steps)
         count = int(np.clip(0.1 * budget / steps, 100, 20_000))
-        returns, visited = sampler.episodes(solution.policy, count)
+        returns, visited = sampler.episodes(solution.policy, count, steps)
     top = int(np.abs(found.mean).argmax())
     bound = float(np.max(np.abs(found.mean) + _SURE * found.error)) / (1 - gamma)
     mean, margin = float(returns.mean()), 1.96 * float(returns.std(ddof=1)) / math.sqrt(count)
@@ -111,6 +116,11 @@ def diagnose(
         coverage=_coverage(source, visited, rng),
         simulator_steps=sampler.steps + anywhere.n,
     )
+
+
+def _alike(ours: Domain, theirs: Domain) -> bool:
+    shapes = [(d.gamma, d.states.dim, getattr(d.actions, "dim", d.actions)) for d in (ours, theirs)]
+    return shapes[0] == shapes[1]
 
 
 def _beyond_noise(gaps: Gaps, around: float | Array) -> float:
@@ -139,31 +149,19 @@ def _error(found: Gaps, summed: Gaps, level_noise: float) -> float:
 
 
 def _regret(solution: Solution, plain: Policy, source: Simulated, states: Array) -> float:
-    """How much of one step's best Q mirror descent's policy still gives away."""
-    if plain.backup == solution.policy.backup:
+    """How much of one step's best Q a policy gives away: mirror descent's, or one held to a log."""
+    own = replace(solution.policy, limits=None)
+    if plain.backup == own.backup and not own.support:
         return 0.0
-    q, mask = plain.q.rows(states), source.feasible(states)
-    best = plain.choose(states, mask).decision.probs
-    return float(
-        np.sum((best - solution.policy.choose(states, mask).decision.probs) * q, axis=1).max()
-    )
+    mask = source.feasible(states)
+    best, taken = (policy.choose(states, mask).decision for policy in (plain, own))
+    if plain.backup == own.backup:
+        return float(np.abs(best.value - taken.value).max())
+    return float(np.max(best.value - (taken.value - taken.bonus)))
 
 
 def _coverage(source: Simulated, visited: Array, rng: np.random.Generator) -> float:
-    """A state is covered if it is in the box, and about as near to τ's samples as those are."""
-    from scipy.spatial import KDTree
-
     box = source.domain.states
-
-    def unit(states: Array) -> Array:
-        points = (states - box.low) / box.width
-        return np.where(box.wraps, points % 1, points)
-
-    if not len(visited):
-        return 1.0
-    covered = (np.abs(unit(visited) - 0.5) <= 0.5 + 1e-9).all(axis=1)
-    if not source.uniform:
-        tree = KDTree(drawn := unit(source.simulator.states(8192, rng)))
-        usual = np.quantile(tree.query(drawn, 2)[0][:, 1], 0.99)
-        covered &= tree.query(unit(visited))[0] <= 2 * usual + 1e-9
-    return float(covered.mean())
+    if source.uniform:
+        return float(box.holds(visited).mean())
+    return float(box.among(visited, source.simulator.states(8192, rng)).mean())

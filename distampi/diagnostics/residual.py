@@ -11,10 +11,6 @@ from distampi.spaces import Array, Box
 _ROUNDS, FINALISTS = 4, 12
 
 
-def rows(pairs: Batch, index: Array | slice) -> Batch:
-    return Batch(pairs.states[index], pairs.actions[index])
-
-
 def joined(*parts: Batch) -> Batch:
     return Batch(*(np.concatenate([part[k] for part in parts]) for k in (0, 1)))
 
@@ -54,7 +50,7 @@ def _neighbours(source: Simulated, pairs: Batch, reach: float, rng: np.random.Ge
         return Batch(states, _nudged(space, actions, reach, rng))
     mask = source.feasible(states)
     moved = Batch(states, actions)
-    return moved if mask is None else rows(moved, mask[np.arange(len(states)), actions])
+    return moved if mask is None else moved.at(mask[np.arange(len(states)), actions])
 
 
 def search(
@@ -71,8 +67,8 @@ def search(
     for turn in range(1, _ROUNDS + 1):
         sizes = np.abs(sampler.gaps(policy, pairs, min(each / pairs.n, 4**turn * repeats)).mean)
         kept = round(count * (FINALISTS / count) ** (turn / _ROUNDS))
-        pairs = rows(pairs, np.argsort(-sizes, kind="stable")[:kept])
+        pairs = pairs.at(np.argsort(-sizes, kind="stable")[:kept])
         if turn < _ROUNDS:
-            best = rows(pairs, np.arange(kept) % (kept // 2))
+            best = pairs.at(np.arange(kept) % (kept // 2))
             pairs = joined(pairs, _neighbours(source, best, 0.3 / 2.5**turn, rng))
     return pairs, sampler.gaps(policy, pairs, min(2 * each / pairs.n, 400 * repeats))

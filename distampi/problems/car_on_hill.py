@@ -36,7 +36,7 @@ class CarOnHill(Spec):
     @cached_property
     def domain(self) -> Domain:
         states = Box([-_EDGE, -_TOP_SPEED], [_EDGE, _TOP_SPEED])
-        return Domain(states=states, actions=Discrete(2), gamma=self.gamma, reward_range=(-1, 1))
+        return Domain(states=states, actions=Discrete(2), gamma=self.gamma)
 
     def step(
         self, states: Array, actions: Array, rng: np.random.Generator | None = None

@@ -40,8 +40,7 @@ def _try(simulator: Simulator) -> Array:
     rng = np.random.default_rng(0)
     box = simulator.domain.states
     states = simulator.states(_STATES, rng)
-    unit = (states - box.low) / box.width
-    if ((np.abs(unit - 0.5) > 0.5 + 1e-9) & ~box.wraps).any(axis=1).mean() > 0.5:
+    if box.holds(states).mean() < 0.5:
         raise ProblemError(
             f"{simulator.name}.sample_states drew most of its states outside {box}. "
             "Draw them in the problem's own units, or widen the box."

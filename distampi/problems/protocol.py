@@ -83,6 +83,21 @@ def _count_outside(states: Array, terminated: Array, low: Array, high: Array) ->
     return count
 
 
+def tally_of(box: Box, following: Array, rewards: Array, terminated: Array) -> Tally:
+    """What one step from each of some states showed."""
+    ended, low, high = int(np.count_nonzero(terminated)), float(rewards.min()), float(rewards.max())
+    ongoing = rewards[~terminated] if ended else None
+    return Tally(
+        steps=len(rewards),
+        outside=_count_outside(following, terminated, *box.walls),
+        terminated=ended,
+        lowest_reward=low,
+        highest_reward=high,
+        lowest_ongoing=low if ongoing is None else float(ongoing.min(initial=np.inf)),
+        highest_ongoing=high if ongoing is None else float(ongoing.max(initial=-np.inf)),
+    )
+
+
 class Simulator:
     """A user's problem, with the optional methods filled in and every answer checked."""
 
@@ -95,6 +110,11 @@ class Simulator:
                 f"{self.name} has no `domain`. Give it the attribute "
                 "domain = da.Domain(states=da.Box(low, high), actions=..., gamma=...)."
             )
+        if hasattr(problem, "shard_sizes"):
+            raise ProblemError(
+                "This needs a simulator, and got a log. With a log use da.solve, da.coverage and "
+                "da.evaluate_policy."
+            )
         if not callable(getattr(problem, "step", None)):
             raise ProblemError(f"{self.name} has no method step(states, actions, rng).")
         self.domain: Domain = problem.domain
@@ -104,9 +124,6 @@ class Simulator:
                 f"{self.name}.feasible needs Discrete actions. Otherwise let `step` map each "
                 "action into what is allowed, for example as a share of the limit."
             )
-        box = self.domain.states
-        self._low = np.where(box.wraps, -np.inf, box.low)
-        self._high = np.where(box.wraps, np.inf, box.high)
 
     def has(self, method: str) -> bool:
         return callable(getattr(self.problem, method, None))
@@ -153,11 +170,5 @@ class Simulator:
         following = checked(answer[0], states.shape, who, "next_states", states)
         rewards = checked(answer[1], (n,), who, "rewards", states)
         terminated = _flags(answer[2], (n,), who, "terminated")
-        tally = Tally(
-            steps=n,
-            outside=_count_outside(following, terminated, self._low, self._high),
-            terminated=int(np.count_nonzero(terminated)),
-            lowest_reward=float(rewards.min()),
-            highest_reward=float(rewards.max()),
-        )
+        tally = tally_of(self.domain.states, following, rewards, terminated)
         return following, rewards, terminated, tally

@@ -76,8 +76,7 @@ def resolution(kernel: Kernel, dim: int, ridge: float, n: float) -> tuple[int, .
 
 def _marginals(features: SplineFeatures, pilot: Batch) -> list[Array]:
     """τ's density along each axis, in a few bins, and kept off zero."""
-    unit = (pilot.states - features.box.low) / features.box.width
-    unit = np.where(features.box.wraps, unit % 1, np.clip(unit, 0, 1))
+    unit = features.box.to_unit(pilot.states)
     return [np.histogram(axis, 16, (0, 1), density=True)[0] + 1e-3 for axis in unit.T]
 
 

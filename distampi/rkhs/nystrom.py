@@ -17,7 +17,7 @@ from distampi.rkhs.basis import Coarse, Fit, Precision, inner, statistical_error
 from distampi.rkhs.features import KernelFeatures
 from distampi.rkhs.function import QFunction
 from distampi.rkhs.preconditioner import FLOAT32_FLOOR, JITTER, Preconditioner
-from distampi.rkhs.ridge import Iterate, Residual, descend
+from distampi.rkhs.ridge import Inverse, Iterate, Residual, descend
 from distampi.spaces import Array
 from distampi.spec import Spec
 
@@ -76,15 +76,21 @@ class NystromBasis:
         tolerance: float,
         shared: bool,
         may_widen: bool,
+        recurs: bool = False,
     ) -> None:
-        """`pilot` is a sample of τ. τ never changes, so one factorisation serves the whole run."""
+        """`pilot` is a sample of τ. τ never changes, so one factorisation serves the whole run.
+
+        With `recurs`, every fit has the pilot's own pairs.
+        """
         self.features, self.actions = features, actions
         self.ridge, self.tolerance = ridge, tolerance
         self._exact = features.widened()
         self._pilot, self._shared, self._may_widen = pilot, shared, may_widen
+        self._recurs = recurs
         self._factor(pilot, shared)
 
     def _factor(self, sample: Samples, shared: bool) -> None:
+        self._inverse: Inverse | None = None
         self._preconditioner = Preconditioner(
             self.features, self.actions, self.ridge, sample, shared=shared
         )
@@ -124,7 +130,11 @@ class NystromBasis:
             return Residual(*(total / n for total in sums))
 
         for attempt in range(_RESTARTS):
-            outcome = descend(self, sweep, self._preconditioner, at, n, offset)
+            if self._recurs and not self._inverse:
+                self._inverse = Inverse(
+                    samples.sum(_feature_sums, self.function(at.weights, 0)) / n
+                )
+            outcome = descend(self, sweep, self._preconditioner, at, n, offset, self._inverse)
             error = statistical_error(self, at.mean_square, n)
             # A first run from far off leaves its rounding in the weights, and a second removes it.
             coarse = self._may_widen and not self.resolves(at.weights, self.tolerance * error)
@@ -184,6 +194,14 @@ class NystromBasis:
 
 def _total(batches: Iterable[Batch]) -> float:
     return float(sum(batch.targets.sum() for batch in batches))
+
+
+def _feature_sums(batches: Iterable[Batch], q: QFunction) -> Array:
+    """Φᵀ1."""
+    sweep = q.features.sweep(q.weights[None][:0], 1)
+    for batch in batches:
+        sweep.add(batch.states, q.actions.mix(batch.actions), np.ones((1, batch.n)))
+    return sweep.sums()[0]
 
 
 def _residual_sums(

@@ -37,6 +37,16 @@ class Iterate:
     checked: float = math.inf
 
 
+@dataclass
+class Inverse:
+    """What is known of a preconditioner that was built from the very pairs that every fit has."""
+
+    #: Φᵀ1/n.
+    means: Array
+    #: The share of the squared error that a whole step was last seen to leave, with a margin.
+    leaves: float = 1.0
+
+
 def descend(
     basis: Basis,
     sweep: Callable[[Array, bool], Residual],
@@ -44,6 +54,7 @@ def descend(
     at: Iterate,
     n: int,
     offset: float,
+    inverse: Inverse | None = None,
 ) -> Literal["solved", "stale", "slow"]:
     """Improve `at`, from a fresh residual. `sweep(w, False)` is a pass with zero targets.
 
@@ -65,6 +76,14 @@ def descend(
         and first < _STUCK**2 * (at.energy + offset**2)
     ):
         return "solved"  # as far as float64 can tell
+    if inverse and inverse.leaves < 1:  # the step is the solution, and needs no pass to check it
+        weights = at.weights + step
+        energy = inner(weights, basis.penalty(weights))
+        left = objective - size - basis.ridge * energy
+        if inverse.leaves * size < (basis.tolerance * statistical_error(basis, left, n)) ** 2:
+            at.weights, at.energy, at.mean_square = weights, energy, left
+            at.mean -= inner(inverse.means, step)
+            return "solved"
     for count in range(_PATIENCE):
         at.energy = inner(at.weights, pull) / basis.ridge
         at.mean_square = objective - basis.ridge * at.energy
@@ -90,5 +109,7 @@ def descend(
         at.mean -= length * mean
         step = precondition(residual)
         size, previous = inner(residual, step), size
+        if inverse and not count:
+            inverse.leaves = 10 * (abs(size) / previous + (length - 1) ** 2)
         direction = step + size / previous * direction
     return "slow"

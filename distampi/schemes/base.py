@@ -8,8 +8,9 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from distampi.batch import Tally
-from distampi.bellman.backups import Minimax, MirrorDescent
+from distampi.bellman.backups import Given, Minimax, MirrorDescent
 from distampi.bellman.policy import Policy
+from distampi.data.replay import Replayed
 from distampi.data.source import Source, generator
 from distampi.errors import DivergenceError
 from distampi.evaluation import Evaluation, Rollout
@@ -51,6 +52,8 @@ class State:
     #: The lowest and highest reward seen, and whether any episode was seen to end.
     rewards: list[float] = field(default_factory=list)
     ends: bool = False
+    #: The same two rewards among the steps that did not end one, if there were any.
+    ongoing: list[float] = field(default_factory=list)
     #: The largest |Q₀| at the probes.
     start: float = 0.0
     converged: bool = False
@@ -80,11 +83,32 @@ class Scheme(ABC):
     def prepare(self) -> None:  # noqa: B027
         """Get ready for the next iteration."""
 
-    def adopt(self, used: AMPI) -> None:
-        _, source, pool, seed = self.context
-        check_memory(used, source)
-        self.used, self.basis = used, build(used, source, pool, seed, self.state.precision)
+    def successor(self) -> "Scheme":
+        """The scheme that takes the next iteration."""
+        return self
+
+    def adopt(self, used: AMPI, centers: Array | None = None) -> None:
+        """Build the basis of these settings, with these centres in place of their count."""
+        (*_, pool, seed), source, placed = self.context, self.source, used
+        check_memory(used, source, pool.device)
+        if centers is not None:
+            assert used.basis is not None
+            placed = used.replace(basis=used.basis.replace(centers=centers))
+        self.used, self.basis = (
+            used,
+            build(placed, source, pool, seed, self.state.precision, self.fixed),
+        )
         check_capacity(used, self.basis, self.domain, pool)
+
+    @property
+    def source(self) -> Source:
+        """Where the next iteration's samples come from."""
+        return self.context.source
+
+    @property
+    def fixed(self) -> bool:
+        """Whether the next iteration has the same pairs as the one after it."""
+        return self.n == self.source.rows or isinstance(self.source, Replayed)
 
     @property
     @abstractmethod
@@ -118,22 +142,31 @@ class Scheme(ABC):
         shape = (self.basis.actions.size, self.basis.features.size)
         return self.basis.function(np.zeros(shape), given if isinstance(given, float) else 0.0)
 
+    def policy_of(self, q: QFunction | GivenQ) -> Policy:
+        support = None if isinstance(self.backup, Given) else self.context.source.support
+        return Policy(q, self.backup, self.state.earlier, support=support)
+
     @property
     def policy(self) -> Policy:
         """The policy that the next iteration evaluates."""
         given = self.context.method.initial_q
         if self.state.q or not callable(given):
-            return Policy(self.start, self.backup, self.state.earlier)
+            return self.policy_of(self.start)
         owner = getattr(given, "__self__", None)
         finite = isinstance(self.basis.actions, OneHot)
         if finite and isinstance(owner, Solution) and owner.domain == self.domain:
-            return Policy(owner.policy.q, self.backup)  # it needs no checks, and no threads
-        return Policy(GivenQ(given, self.basis.actions), self.backup)
+            return self.policy_of(owner.policy.q)  # it needs no checks, and no threads
+        return self.policy_of(GivenQ(given, self.basis.actions))
 
     @property
     def answer(self) -> Policy:
         """What the run would return if it stopped now."""
         return self.policy
+
+    @property
+    def reported(self) -> AMPI:
+        """The settings of the answer."""
+        return self.used
 
     def at_probes(self, q: QFunction | GivenQ) -> Array:
         return q(self.probes.states, self.probes.actions)
@@ -159,6 +192,9 @@ class Scheme(ABC):
         state = self.state
         seen = [*state.rewards, tally.lowest_reward, tally.highest_reward]
         state.rewards, state.ends = [min(seen), max(seen)], state.ends or tally.terminated > 0
+        if tally.lowest_ongoing <= tally.highest_ongoing:
+            seen = [*state.ongoing, tally.lowest_ongoing, tally.highest_ongoing]
+            state.ongoing = [min(seen), max(seen)]
 
     def absorb(self, fit: Fit, tally: Tally) -> dict[str, Any]:
         """Finish an iteration. Return its figures for the history."""

@@ -6,7 +6,7 @@ than any single one. Over a long horizon, a last iteration sets the level of Q.
 """
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -14,30 +14,32 @@ import numpy as np
 from distampi.batch import Tally
 from distampi.bellman.backups import MirrorDescent
 from distampi.bellman.policy import Policy
-from distampi.bellman.rollouts import with_targets
-from distampi.data.source import Fixed, generator
-from distampi.evaluation import Evaluation
+from distampi.data.replay import Design, Replayed
+from distampi.data.simulated import Simulated
+from distampi.data.source import Fixed, Source, generator
+from distampi.evaluation import Evaluation, Rollout
 from distampi.evaluation.level import Level
 from distampi.rkhs.actions import OneHot
 from distampi.rkhs.basis import Fit
-from distampi.rkhs.function import GivenQ, QFunction
+from distampi.rkhs.function import QFunction
 from distampi.runtime.pool import Pooled
 from distampi.schemes.averaging import Average, blend
 from distampi.schemes.base import Context, Scheme, State
 from distampi.schemes.extrapolation import Extrapolation
+from distampi.schemes.refining import Refining
+from distampi.schemes.safe import Safe
 from distampi.schemes.settling import Settling, half_life, rms
 from distampi.solution import Status
-from distampi.spaces import Array, Box
-from distampi.tuning import rules
-from distampi.tuning.building import split_kernel
+from distampi.spaces import Array
+from distampi.tuning import coarseness
 from distampi.tuning.tuner import Tuner
 
-_RUNG = 8
 #: The fits that λ is chosen to suit together, on the top rung.
 _POOLED = 5
 #: Iterations without progress, after which the extrapolation's horizon is cut.
 _PATIENCE = 2
 _FEWEST_ROLLOUTS = 1024
+_LEAST_REFINING = 60
 
 
 @dataclass
@@ -59,10 +61,12 @@ class FrugalState(State):
     typical_change: float = 0.0
     #: The long rollouts for the last iteration, once the averaging is over.
     rollouts: int = 0
+    #: Whether `Refining` takes over, and the last sound fit, from which it would.
+    coarse: bool = False
+    fallback: QFunction | None = None
 
 
-class Frugal(Scheme):
-    centred = True
+class Frugal(Safe):
     state: FrugalState
 
     def __init__(self, context: Context, stored: dict[str, Any]) -> None:
@@ -71,19 +75,19 @@ class Frugal(Scheme):
         self._tuner = Tuner(method, context.source, context.seed, state.choices)
         self._average = Average(**state.average)
         self._extrapolation: Extrapolation | None = None
-        self._built = False
+        self._built = self._was_fixed = False
         if not state.iteration:
-            state.rung = int(math.log(method.n / self._tuner.sketch.n + 1e-9, _RUNG) + 0.25)
+            state.rung = self._lowest_rung()
             self.observe(self._tuner.tally)
             self.extra_steps = self._tuner.tally.steps
+            # Off its own policy, and with nothing to smooth the errors, extrapolation runs wild.
+            state.choices = vars(self._tuner.choices)
+            logged = context.source.rows is not None and self._tuner.choices.deterministic
+            state.coarse = logged and self._may_refine and not callable(method.initial_q)
 
     @property
     def n(self) -> int:
-        return self.state.rollouts or math.ceil(self.context.method.n / _RUNG**self.state.rung)
-
-    @property
-    def limit(self) -> int:
-        return self.context.method.iterations or 100 + math.ceil(8 / (1 - self.domain.gamma))
+        return self.state.rollouts or self._size(self.state.rung)
 
     @property
     def status(self) -> Status:
@@ -103,62 +107,53 @@ class Frugal(Scheme):
         return self.used.evaluation.horizon
 
     @property
-    def _limits(self) -> tuple[float, float]:
-        """The values that the rewards allow. Rewards beyond those seen may exist, though.
-
-        So each end moves out, unless the sketch met it many times: then it is a reward's level.
-        """
-        if self.domain.reward_range:
-            return self.value_range(*self.domain.reward_range)
-        (low, high), rewards = self.state.rewards, self._tuner.sketch.rewards
-        slack = [(high - low) / 2 * (np.sum(rewards == end) < 4) for end in (low, high)]
-        return self.value_range(float(low - slack[0]), float(high + slack[1]))
-
-    @property
-    def policy(self) -> Policy:
-        """Q₀ is left as it is: it may lie outside the limits, and a constant does no harm."""
-        return replace(super().policy, limits=self._limits if self.state.q else None)
+    def source(self) -> Source:
+        _, source, _, seed = self.context
+        replays = self._tuner.choices.exact and self.context.method.evaluation is None
+        if replays and isinstance(source, Simulated):
+            return Replayed(source, Design(seed, 0, self.n), None, exact=True)
+        return source
 
     @property
     def answer(self) -> Policy:
-        return replace(self.policy, q=self._average.mean or self.start)
+        return self.policy_of(self._average.mean or self.start)
+
+    @property
+    def _may_refine(self) -> bool:
+        """Whether m is free, there is time to start afresh, and it is a log or has little noise."""
+        state, choices, given = self.state, self._tuner.choices, self.context.method.evaluation
+        free = given is None or (isinstance(given, Rollout) and given.steps is None)
+        quiet = choices.deterministic or choices.exact or self.context.source.rows is not None
+        time = self.limit - state.iteration >= _LEAST_REFINING
+        return free and quiet and time and not isinstance(self.backup, MirrorDescent)
+
+    def successor(self) -> Scheme:
+        if not self.state.coarse:
+            return self
+        kept = {entry.name: getattr(self.state, entry.name) for entry in fields(State)}
+        fresh = {"q": self.state.fallback, "choices": self.state.choices, "settling": {}}
+        return Refining(self.context, kept | fresh | {"precision": "float32"})
 
     def prepare(self) -> None:
         """Revise the settings if they are stale, and build their basis if it is not there."""
         state, tuner = self.state, self._tuner
-        left = self.limit - state.iteration
-        if left <= max(self.limit // 3, 2) and (state.learning or state.rung):
+        if self._hurried and (state.learning or state.rung):
             state.stale |= state.learning  # a short run must still end on the top rung
             self._climb(0)
         if state.stale:
-            self.extra_steps += tuner.study(self.policy if state.q else self._first_policy())
+            self.extra_steps += tuner.study(self._studied)
             state.stale = self._built = False
         if self._built:
             return
-        used = tuner.settings(
-            math.ceil(self.context.method.n / _RUNG**state.rung),
-            1 if state.learning or state.rung else _POOLED,
-        )
+        alone = state.learning or state.rung or self.fixed
+        used = tuner.settings(self._size(state.rung), 1 if alone else _POOLED)
         current = getattr(self, "used", None)
-        if current and used == current.replace(evaluation=used.evaluation):
-            self.used = used
-        else:
+        if used != current or self.fixed or self._was_fixed:
+            self._was_fixed = self.fixed
             self.adopt(used)
             self._extrapolation = None
             self._carry_over()
         self._built = True
-
-    def _first_policy(self) -> Policy:
-        """Q₀'s policy, which the tuner needs before there is a basis."""
-        method, space = self.context.method, self.domain.actions
-        start = rules.completed(method, self.domain)
-        assert start.kernel is not None
-        count = getattr(start.basis, "action_centers", 0)
-        actions = split_kernel(start.kernel, self.domain, count)[1]
-        shape = () if isinstance(space, Box) else space.shape
-        given = method.initial_q
-        function = given if callable(given) else lambda states, *_: np.zeros((len(states), *shape))
-        return Policy(GivenQ(function, actions), self.backup)
 
     def _carry_over(self) -> None:
         """Fit the iterates in a new basis, where they will be mixed with functions of it."""
@@ -184,16 +179,19 @@ class Frugal(Scheme):
             state.rollouts = 0
             return
         proposal = self._extrapolated(before, fit)
-        self._mind_progress(rms(change - change.mean() * (not state.ends)), fit)
+        self._mind_progress(rms(self._shape(change)), fit)
         if not state.learning and self._tuner.surprised_by(fit):  # a rare event, at last
             self._tuner.learn(self.basis, fit)
             self._built, self._average, state.averaged = False, Average(), 0
             state.q = proposal
+            self._tuner.choices.exact &= state.stalls > 0  # or else the surprise is an overshoot
         elif state.learning or state.rung:
             state.q = proposal
             single, leak = self.level_noise(fit, self.domain.gamma)
             state.level_error = single / (1 - leak)
             self._mind_rung(fit)
+        elif self.fixed:
+            self._mind_distance(proposal, fit)
         else:  # half a step keeps the policy's noise down, and breaks cycles of length two
             state.q = blend(state.q if state.averaged else None, proposal, 0.5)
             self._mind_average(proposal, fit, change)
@@ -215,38 +213,30 @@ class Frugal(Scheme):
         return half_life(gamma, self._steps)
 
     def _extrapolated(self, before: Policy, fit: Fit) -> QFunction:
+        if not self._extrapolates:
+            return self._levelled(fit, self.evaluation.horizon)
         sketch, feasible = self._tuner.sketch, self.context.source.feasible
-        after, steps = replace(before, q=fit.q), self.evaluation.horizon
-        if self._extrapolates:
-            self._extrapolation = self._extrapolation or Extrapolation(self.basis, sketch, feasible)
-            return self._extrapolation(before, after, self.state.damping)
-        if self.state.ends or steps == math.inf:
-            return fit.q
-        # A constant decays exactly like γᵐ, but only as far as the limits let values move.
-        old, new = (with_targets(sketch, policy, feasible).targets for policy in (before, after))
-        gain = self.domain.gamma ** (steps - 1) / (1 - self.domain.gamma**steps)
-        return replace(fit.q, offset=fit.q.offset + gain * float(np.mean(new - old)))
+        self._extrapolation = self._extrapolation or Extrapolation(self.basis, sketch, feasible)
+        return self._extrapolation(before, replace(before, q=fit.q), self.state.damping)
 
     def _mind_progress(self, change: float, fit: Fit) -> None:
-        """The extrapolation can cycle, like policy iteration, or miss what is slow to converge.
+        """The extrapolation can overshoot, cycle like policy iteration, or miss what is slow.
 
-        Then take longer steps where those are safe, and otherwise shorten its horizon.
+        Then longer steps take over where those are safe. Elsewhere its horizon is cut.
         """
         state = self.state
         if state.least_change is None or change < max(
             state.least_change / 2, 4 * fit.statistical_error
         ):
-            state.least_change, state.stalls = change, 0
+            state.least_change, state.stalls, state.fallback = change, 0, fit.q
             return
         state.stalls += 1
-        if state.stalls < _PATIENCE + 3 * self._window:
+        wild = self._may_refine and change > 4 * state.least_change > 0
+        if state.stalls < _PATIENCE + 3 * self._window and not wild:
             return
+        state.coarse = self._may_refine and state.fallback is not None
         lost = 1 - self.domain.gamma * state.damping
-        if self._tuner.lengthen():  # other targets call for another kernel, and a fresh start
-            state.stale, state.learning, state.averaged = True, True, 0
-            self._average, self._settling = Average(), Settling()
-        else:
-            state.damping = (1 - 4 * lost) / self.domain.gamma if lost < 0.04 else 0.0
+        state.damping = (1 - 4 * lost) / self.domain.gamma if lost < 0.04 else 0.0
         state.least_change, state.stalls = None, 0
 
     def _mind_rung(self, fit: Fit) -> None:
@@ -254,10 +244,13 @@ class Frugal(Scheme):
         noise = 2 * fit.statistical_error + self._floor(fit, now)
         if state.stale:
             return
-        if self._settling.settled(now - now.mean() * (not state.ends), noise, self._window):
+        if self._settling.settled(self._shape(now), noise, self._window):
             if not state.learning:
                 self._tuner.learn(self.basis, fit)
             state.stale = state.learning
+            if self._steers and self._may_refine:
+                state.coarse |= coarseness.misses_much(fit.noise, now)
+                state.fallback = fit.q
             self._climb(max(state.rung - 1, 0))
         elif state.learning and state.iteration in (1, 4, 16, 64):  # Q is still taking shape
             state.stale = True
@@ -269,7 +262,23 @@ class Frugal(Scheme):
     def _floor(self, fit: Fit, values: Array) -> float:
         """A move too small to matter: beside what the basis misses, or beside rounding."""
         missed = fit.noise / 2 if self._tuner.choices.deterministic else 0.0
-        return missed + 1e-7 * float(np.ptp(values)) + 1e-10 * float(np.abs(values).max())
+        return missed + self._rounding(values)
+
+    def _mind_distance(self, proposal: QFunction, fit: Fit) -> None:
+        """On fixed samples there is no noise to average. Stop well within the statistical error."""
+        state, goal = self.state, self.at_probes(proposal)
+        left = (goal - self.at_probes(self.start)) * max(1, self._window / math.log(2))
+        single, leak = self.level_noise(fit, float(self._tuner.sketch.discounts.mean()))
+        state.level_error, floor = single / (1 - leak), self._floor(fit, goal)
+        state.converged = (
+            rms(left - left.mean()) <= fit.statistical_error / 2 + floor
+            and abs(float(left.mean())) <= (state.level_error + fit.statistical_error) / 2 + floor
+        )
+        whole = state.converged or state.averaged < 2  # later, half steps break cycles
+        state.q, state.averaged = (
+            blend(None if whole else state.q, proposal, 0.5),
+            state.averaged + 1,
+        )
 
     def _mind_average(self, proposal: QFunction, fit: Fit, change: Array) -> None:
         """Stop when the mean's error is half of what a single fit moves Q by."""

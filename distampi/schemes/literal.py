@@ -41,7 +41,7 @@ class Literal(Scheme):
         all_end = tally.terminated == tally.samples
         window = 0 if all_end else half_life(self.domain.gamma, self.evaluation.horizon)
         settled = self._settling.settled(now, noise, window)
-        discount = self.domain.gamma * (1 - tally.terminated / tally.steps)
+        discount = self.domain.gamma * (1 - tally.terminated / max(tally.steps, tally.samples))
         single, leak = self.level_noise(fit, discount)
         state.level_error = math.hypot(single, leak * state.level_error)
         state.q, state.settling = fit.q, vars(self._settling)

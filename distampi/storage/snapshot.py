@@ -13,6 +13,7 @@ import pyarrow as pa
 from pydantic import PositiveInt, TypeAdapter
 
 from distampi.bellman.backups import Backup
+from distampi.bellman.support import Support, class_count
 from distampi.data.arrow import encode
 from distampi.data.folder import Folder
 from distampi.errors import StorageError
@@ -22,9 +23,9 @@ from distampi.rkhs.function import QFunction
 from distampi.rkhs.grid import MOST_AXES
 from distampi.rkhs.kernels import Kernel
 from distampi.rkhs.splines import SplineFeatures
-from distampi.spaces import Actions, Array, Box
+from distampi.spaces import Actions, Array, Box, Domain
 
-MANIFEST, FORMAT, VERSION = "solution.json", "distampi-solution", 1
+MANIFEST, FORMAT, VERSION = "solution.json", "distampi-solution", 2
 _OUR_FILE = re.compile(r"(arrays|history)-[0-9a-f]{16}\.arrow")
 
 
@@ -88,16 +89,30 @@ def read(folder: Folder) -> tuple[dict[str, Any], pa.Table]:
     return _inflate(body, tables["arrays"]), tables["history"]
 
 
-def backup(stored: dict[str, Any]) -> Backup:
+def backup(stored: dict[str, Any], reference: Any = None) -> Backup:
     if isinstance(stored.get("reference"), str):  # validating it would import that name
         raise StorageError("The stored backup names a function. Stored files never run code.")
-    return TypeAdapter(Backup).validate_python(stored)
+    return TypeAdapter(Backup).validate_python(
+        stored | ({"reference": reference} if reference else {})
+    )
+
+
+def support(stored: dict[str, Any] | None, domain: Domain) -> Support | None:
+    if stored is None:
+        return None
+    axes, cuts, allowed = stored["axes"], stored["cuts"], stored["allowed"].astype(bool)
+    shaped = allowed.shape == (2 ** len(cuts).bit_length(), class_count(domain.actions))
+    if not (shaped and len(axes) == len(cuts) == len(allowed) - 1 and allowed.any(axis=1).all()):
+        raise StorageError("The stored support does not match its domain.")
+    return Support(domain, axes, cuts, allowed)
 
 
 def _flatten(value: Any, path: str, arrays: dict[str, Array]) -> Any:
     """Replace each array by a reference to a column named after its first place in the tree."""
     if isinstance(value, QFunction):
         value = _describe(value)
+    if isinstance(value, Support):
+        value = {"axes": value.axes, "cuts": value.cuts, "allowed": value.allowed.astype(np.uint8)}
     if isinstance(value, np.ndarray):
         name = next((name for name, known in arrays.items() if known is value), path)
         arrays[name] = value

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from distampi.config import Config, Imported
+from distampi.config import Built, Config, Imported
 from distampi.errors import SettingsError
 from distampi.evaluation import LSTD, Rollout
 from distampi.method import AMPI, PaperRidge
@@ -133,7 +133,7 @@ def problem_at(problem: Any, values: Mapping[str, Any]) -> tuple[Any, str]:
         )
     if isinstance(problem, Spec):
         problem = problem.replace(**changes) if changes else problem
-        return problem, label(
+        return problem.build() if isinstance(problem, Built) else problem, label(
             problem.model_dump(mode="json", exclude_defaults=True) | _tag(problem)
         )
     name = getattr(problem, "__name__", type(problem).__name__)

@@ -15,6 +15,7 @@ from distampi.rkhs import devices
 from distampi.rkhs.actions import ActionFeatures, ActionKernel, OneHot
 from distampi.rkhs.basis import Basis, Precision
 from distampi.rkhs.features import KernelFeatures
+from distampi.rkhs.function import QFunction
 from distampi.rkhs.grid import Grid, GridBasis
 from distampi.rkhs.kernels import Kernel
 from distampi.rkhs.nystrom import Nystrom, NystromBasis
@@ -22,11 +23,13 @@ from distampi.rkhs.preconditioner import share_groups
 from distampi.rkhs.splines import SplineFeatures
 from distampi.runtime.pool import Pool, Pooled
 from distampi.spaces import Array, Box, Domain
-from distampi.tuning import costs
+from distampi.tuning import costs, rules
 from distampi.tuning.rules import kernel_axes
 
 #: The preconditioner's samples for each centre, and the most blocks that they are cut into.
 _PILOT, _PILOT_BLOCKS = 6, 4
+#: If they are all that a fit ever sees it takes so many times more, or up to so many products.
+_RECURRING, _CHEAP_GRAM = 5, 10**11
 _LONGEST_AXIS = 4096
 
 
@@ -40,6 +43,15 @@ def split_kernel(
     kernels = [kernel.replace(lengthscale=scale) for scale in of_actions]
     features = ActionKernel.build(domain.actions, kernels, action_centers)
     return kernel.replace(lengthscale=of_states), features
+
+
+def zero_q(method: AMPI, domain: Domain) -> QFunction:
+    """Q = 0, for use before there is a basis."""
+    start = rules.completed(method, domain)
+    assert start.kernel is not None
+    kernel, actions = split_kernel(start.kernel, domain, getattr(start.basis, "action_centers", 0))
+    features = KernelFeatures(domain.states, kernel, np.array([domain.states.low]))
+    return QFunction(features, actions, np.zeros((actions.size, 1)))
 
 
 def _check_grid(spec: Grid, domain: Domain) -> None:
@@ -130,10 +142,13 @@ def _centers(spec: Nystrom, kernel: Kernel, source: Source, seed: int) -> Array:
     if isinstance(spec.centers, int):
         if source.uniform:
             return source.pilot(spec.centers, generator(seed, "centers")).states
+        candidates = (32 if source.rows else 8) * spec.centers
         # Random states clump. Thinning them out also covers the rare ones, as a sup norm needs.
-        states = source.pilot(8 * spec.centers, generator(seed, "centers")).states
+        states = source.pilot(candidates, generator(seed, "centers")).states
         points = KernelFeatures(source.domain.states, kernel, states).embed(states)
-        return states[farthest_first(np.ascontiguousarray(points.T), spec.centers)]
+        return states[
+            farthest_first(np.ascontiguousarray(points.T), min(spec.centers, len(states)))
+        ]
     centers = np.array(spec.centers)
     if centers.shape[1] != source.domain.states.dim:
         raise SettingsError(
@@ -143,8 +158,13 @@ def _centers(spec: Nystrom, kernel: Kernel, source: Source, seed: int) -> Array:
     return centers
 
 
-def build(method: AMPI, source: Source, pool: Pool, seed: int, precision: Precision) -> Basis:
-    """The basis of a method whose settings are all filled in. `precision` is the first one."""
+def build(
+    method: AMPI, source: Source, pool: Pool, seed: int, precision: Precision, fixed: bool = False
+) -> Basis:
+    """The basis of a method whose settings are all filled in. `precision` is the first one.
+
+    With `fixed`, every fit has the same pairs.
+    """
     spec, domain = method.basis, source.domain
     assert spec is not None
     assert method.kernel is not None
@@ -169,7 +189,11 @@ def build(method: AMPI, source: Source, pool: Pool, seed: int, precision: Precis
     kernel, actions = split_kernel(method.kernel, domain, spec.action_centers or 0)
     centers = _centers(spec, kernel, source, seed)
     count = max(_PILOT * len(centers), 2048) * (1 if source.shared else actions.size)
-    pilot = Fixed(source.pilot(count, generator(seed, "pilot")), _pilot_blocks(pool.device))
+    # With the very pairs that are fitted, the preconditioner is the inverse itself.
+    affordable = max(_RECURRING * count, _CHEAP_GRAM // len(centers) ** 2)
+    own = source.recurring(affordable) if fixed else None
+    pairs = own or source.pilot(count, generator(seed, "pilot"))
+    pilot = Fixed(pairs, _pilot_blocks(pool.device))
     return NystromBasis(
         KernelFeatures(domain.states, kernel, centers, spec.precision or precision),
         actions,
@@ -178,4 +202,5 @@ def build(method: AMPI, source: Source, pool: Pool, seed: int, precision: Precis
         tolerance=spec.tolerance,
         shared=source.shared,
         may_widen=spec.precision is None,
+        recurs=own is not None,
     )

@@ -83,9 +83,7 @@ def peak_density(source: Source) -> float:
     if (source.uniform and source.shared) or domain.states.dim > MOST_AXES:
         return 1.0
     box, states = domain.states, source.pilot(16384, generator(0, "density")).states
-    unit = (states - box.low) / box.width
-    unit = np.where(box.wraps, unit % 1, np.clip(unit, 0, 1))
-    counts = np.histogramdd(unit, (128, 24, 10)[box.dim - 1], [(0, 1)] * box.dim)[0]
+    counts = np.histogramdd(box.to_unit(states), (128, 24, 10)[box.dim - 1], [(0, 1)] * box.dim)[0]
     return float(counts.max() / counts.mean()) * (1 if source.shared else action_count(domain))
 
 

@@ -10,14 +10,16 @@ from pydantic import TypeAdapter
 from distampi.batch import Batch
 from distampi.bellman.policy import Policy
 from distampi.bellman.rollouts import with_targets
+from distampi.data.simulated import Simulated
 from distampi.data.source import Source, generator
 from distampi.evaluation import Rollout
 from distampi.method import AMPI, needs_grid
 from distampi.rkhs.basis import Basis, Fit
 from distampi.rkhs.grid import MOST_AXES, ridge_for
 from distampi.rkhs.kernels import CLOSED_FORMS, Kernel, Matern
+from distampi.rkhs.nystrom import Nystrom
 from distampi.spaces import Box
-from distampi.tuning import rules
+from distampi.tuning import coarseness, rules
 from distampi.tuning.costs import action_count
 from distampi.tuning.search import Search
 
@@ -30,6 +32,8 @@ _SPARE = 5
 #: The fewest samples for each of them.
 _SAMPLES_EACH = 12
 _LEAST_RIDGE = 1e-12
+#: What the search's few centres take for noise is this much less once there are many.
+_FINER = 8
 
 
 @dataclass
@@ -45,7 +49,9 @@ class Choices:
     #: The variance of the targets about a fit, when λ was chosen.
     variance: float = 0.0
     deterministic: bool = False
-    #: m. Noise grows with it, so it stays at 1 for as long as the extrapolation copes.
+    #: Whether every row of the sketch gave the very same transition twice.
+    exact: bool = False
+    #: m. Noise grows with it, so it is 1 unless the error comes from the basis.
     steps: int = 1
 
 
@@ -60,14 +66,43 @@ class Tuner:
         """The sketch is a bounded sample of one-step transitions, which the head keeps."""
         self._method, self._source, self._domain = method, source, source.domain
         self._seed, rng = seed, generator(seed, "sketch")
-        pairs = source.pilot(sketch_size(source, method.n), rng)
-        self.sketch, first = source.follow(pairs, rng)
-        self._twins, second = source.follow(Batch(*(part[:_TWINS] for part in pairs[:2])), rng)
-        self.tally = first + second
+        self.sketch, self.tally = source.transitions(sketch_size(source, method.n), rng)
         self._density = rules.peak_density(source)
         self._search = Search(self._domain, self.sketch)
         start = rules.kernel(method.kernel, self._domain).model_dump(mode="json")
         self.choices = Choices(**stored) if stored else Choices(start)
+        self._twins = self._again(slice(_TWINS), rng)
+        if not stored and self._repeats(self._twins, slice(_TWINS)):
+            rest = slice(_TWINS, None)  # a rare event must not pass for part of the dynamics
+            self.choices.exact = self.sketch.n > 2 * _TWINS and self._repeats(
+                self._again(rest, rng), rest
+            )
+
+        if not stored and source.rows:
+            self.choices.deterministic = self._predictable()
+
+    def _predictable(self) -> bool:
+        """Whether a smooth function of the pair explains nearly all of each logged move."""
+        sketch, box = self.sketch, self._domain.states
+        moves = (sketch.next_states - sketch.states) / box.width
+        moves = np.where(box.wraps, (moves + 0.5) % 1 - 0.5, moves)
+        move = moves @ np.random.default_rng(0).uniform(0.5, 1, box.dim)
+        if sketch.n < 256 or not np.ptp(move):
+            return False
+        return self._search.trial(rules.kernel(None, self._domain), move).error < 0.01 * move.var()
+
+    def _again(self, rows: slice, rng: np.random.Generator) -> Batch | None:
+        """These rows of the sketch, simulated once more. A log cannot do that."""
+        if not isinstance(self._source, Simulated):
+            return None
+        twins, tally = self._source.follow(Batch(*(part[rows] for part in self.sketch[:2])), rng)
+        self.tally += tally
+        return twins
+
+    def _repeats(self, twins: Batch | None, rows: slice) -> bool:
+        return twins is not None and all(
+            np.array_equal(twins[k], self.sketch[k][rows]) for k in range(2, 5)
+        )
 
     @property
     def kernel(self) -> Kernel:
@@ -76,11 +111,12 @@ class Tuner:
     def _targets(self, batch: Batch, policy: Policy) -> Any:
         return with_targets(batch, policy, self._source.feasible).targets
 
-    def study(self, policy: Policy) -> int:
+    def study(self, policy: Policy, smoothest: float = math.inf) -> int:
         """Choose the kernel for this policy's m-step targets. Return the steps simulated."""
         given, choices, sample, spent = self._method.kernel, self.choices, self.sketch, 0
         steps = getattr(self._method.evaluation, "steps", None) or choices.steps
         if steps > 1:
+            assert isinstance(self._source, Simulated)
             sample, tally = self._source.follow(
                 sample, generator(self._seed, "study"), policy, steps
             )
@@ -94,6 +130,9 @@ class Tuner:
             start = start.replace(nu=float(np.clip(math.floor(start.smoothness) + 0.5, 0.5, 2.5)))
         free = given is None or (isinstance(given, Matern) and given.nu is None)
         orders = [nu for nu in CLOSED_FORMS if free and (given is None or nu < math.inf)]
+        if free and smoothest < math.inf:
+            orders = [nu for nu in orders if nu <= smoothest]
+            start = Matern(nu=min(start.smoothness, smoothest), lengthscale=start.lengthscale)
         scales = given is None or given.lengthscale is None
         caution = 2 * math.log(self._method.n / self.sketch.n)
         found = self._search.improve(start, targets, scales=scales, orders=orders, caution=caution)
@@ -101,7 +140,7 @@ class Tuner:
         choices.kernel = chosen.model_dump(mode="json")
         choices.ratio, choices.freedom = found.ratio, float(found.freedom)
         choices.at_ridge, choices.variance = found.ratio / self.sketch.n, found.error
-        if steps == 1:
+        if steps == 1 and self._twins:
             noise = np.var(targets[:_TWINS] - self._targets(self._twins, policy)) / 2
             choices.deterministic = bool(noise < _QUIET * found.error)
         return spent
@@ -123,22 +162,19 @@ class Tuner:
         blocks = max(1, np.sum(shares > 10 * basis.ridge) / 2) if continuous else len(shares)
         choices.freedom, choices.at_ridge = float(basis.freedom / blocks), basis.ridge
 
-    def lengthen(self) -> bool:
-        """Raise m, if it was left out and the error is not noise. Say whether it did.
-
-        Each fit then adds its error again, and longer steps mean fewer fits within a horizon.
-        """
-        choices, given = self.choices, self._method.evaluation
-        wanted = min(max(3 * choices.steps, math.ceil(0.08 / (1 - self._domain.gamma))), 64)
-        free = given is None or getattr(given, "steps", 1) is None
-        if not (free and choices.deterministic) or wanted * (1 - self._domain.gamma) > 0.5:
-            return False
-        changed, choices.steps = wanted > choices.steps, wanted
-        return changed
+    def detailed(self, n: int, focused: bool) -> AMPI:
+        """Settings with the finest basis that n samples allow. Only centres can follow a focus."""
+        method = self._method
+        if focused and not (method.basis or needs_grid(method)):
+            method = method.replace(basis=Nystrom())
+        return self._settings(method, n, _FINER, coarseness.centers(self._source, n))
 
     def settings(self, n: int, pooled: int) -> AMPI:
         """Complete settings for fits to n samples each, of which `pooled` will be averaged."""
-        method, domain, choices, kernel = self._method, self._domain, self.choices, self.kernel
+        return self._settings(self._method, n, pooled)
+
+    def _settings(self, method: AMPI, n: int, pooled: int, size: int = 0) -> AMPI:
+        domain, choices, kernel = self._domain, self.choices, self.kernel
         dim, count = domain.states.dim, action_count(domain)
         ridge = max(choices.ratio / (n * pooled), _LEAST_RIDGE)
         if dim <= MOST_AXES:  # without noise, a grid would grow until it interpolated the samples
@@ -150,7 +186,7 @@ class Tuner:
             ridge = rules.ridge(method, domain, kernel.smoothness, method.n)
         growth = (choices.at_ridge / ridge) ** (dim / (2 * min(kernel.smoothness, 6) + dim))
         most = min(2 * rules.centers(domain, n), n / (4 * action_count(domain)), rules.MOST_CENTERS)
-        size = int(max(2, min(_SPARE * choices.freedom * growth + 32, most)))
+        size = size or int(max(2, min(_SPARE * choices.freedom * growth + 32, most)))
         evaluation = method.evaluation or Rollout()
         if getattr(evaluation, "steps", 1) is None:
             evaluation = evaluation.replace(steps=choices.steps)

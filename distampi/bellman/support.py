@@ -1,0 +1,60 @@
+"""The actions that a log holds evidence about, region by region. A policy chooses among those."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from distampi.bellman.quadrature import Nodes
+from distampi.spaces import Actions, Array, Box, Domain
+
+#: The bins on each axis of continuous actions. Each holds a node of the coarsest rule.
+_BINS = {1: 6, 2: 4, 3: 3}
+
+
+def class_count(space: Actions) -> int:
+    return _BINS[space.dim] ** space.dim if isinstance(space, Box) else space.n
+
+
+def classes(space: Actions, actions: Array) -> Array:
+    """A number for each action: its own, or that of its bin."""
+    if not isinstance(space, Box):
+        return space.index(actions)
+    bins = _BINS[space.dim]
+    digits = np.minimum(space.to_unit(actions) * bins, bins - 1).astype(np.int64)
+    return digits @ bins ** np.arange(space.dim)[::-1]
+
+
+@dataclass(frozen=True, eq=False)
+class Support:
+    """A full binary tree over the unit cube of states. Node i has the children 2i + 1 and 2i + 2.
+
+    A state goes to the second if it lies above `cuts[i]` on the axis `axes[i]`. `allowed` has a row
+    for each leaf and a column for each class of actions.
+    """
+
+    domain: Domain
+    axes: Array
+    cuts: Array
+    allowed: Array
+
+    def mask(self, states: Array) -> Array:
+        """(n, classes): which of them the log supports at each state."""
+        node, rows = np.zeros(len(states), np.int64), np.arange(len(states))
+        unit = self.domain.states.to_unit(states) if len(self.cuts) else states
+        for _ in range(len(self.cuts).bit_length()):
+            node = 2 * node + 1 + (unit[rows, self.axes[node]] > self.cuts[node])
+        return self.allowed[node - len(self.cuts)]
+
+    def on_nodes(self, mask: Array, nodes: Nodes) -> Array:
+        """(n, nodes): 0 at the continuous actions that `mask` allows, and −∞ at the rest."""
+        index = classes(self.domain.actions, nodes.points())
+        return np.where(np.take_along_axis(mask, index, axis=1), 0.0, -np.inf)
+
+
+def dominated(payoffs: Array, mask: Array) -> Array:
+    """(n, A, B) games in which neither player would take an action outside the mask's rectangle."""
+    mask = mask.reshape(payoffs.shape)
+    low, high = (end(payoffs, axis=(1, 2), keepdims=True) for end in (np.min, np.max))
+    margin = high - low + 1e-6 * np.abs(high) + 1e-100
+    payoffs = np.where(mask.any(axis=1, keepdims=True), payoffs, high + margin)
+    return np.where(mask.any(axis=2, keepdims=True), payoffs, low - margin)

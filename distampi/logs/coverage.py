@@ -1,0 +1,37 @@
+"""How much of what a solution relies on its log has seen (the paper's Assumption 4)."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distampi.bellman.support import class_count
+from distampi.errors import SettingsError
+from distampi.logs.evidence import weigh
+from distampi.logs.transitions import Transitions
+from distampi.spaces import Array
+
+_ROWS = 8192
+
+
+class Coverage(NamedTuple):
+    #: For each action, or bin of continuous ones: the share of the logged states near which the
+    #: log holds evidence about it. Elsewhere a policy never chooses it.
+    actions: Array
+    #: The share of the next states that lie among the logged states. Q at the rest is a guess.
+    next_states: float
+
+
+def coverage(log: Any) -> Coverage:
+    """What a log can support, judged from a random sample of its rows."""
+    if not isinstance(log, Transitions):
+        raise SettingsError(
+            f"coverage takes what read_transitions returns; got {type(log).__name__}. For a "
+            "simulator, da.diagnose reports it."
+        )
+    sample, support, box = log.sample.at(slice(2 * _ROWS)), weigh(log).support, log.domain.states
+    actions = np.ones(class_count(log.domain.actions))
+    if support:
+        actions = support.mask(sample.states).mean(axis=0)
+    following = sample.next_states[sample.discounts > 0][-_ROWS:]
+    among = box.among(following, sample.states[:_ROWS])
+    return Coverage(actions, float(among.mean()) if len(among) else 1.0)

@@ -1,0 +1,118 @@
+"""Where a log holds evidence about each action.
+
+Q at an action that was never tried near a state is the kernel's guess, and a maximum would seek out
+such guesses. So the states are cut into regions wherever the logged actions change, and each region
+keeps the actions that it has seen enough of.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from distampi.bellman.support import Support, class_count, classes
+from distampi.logs.transitions import Transitions
+from distampi.spaces import Array, Joint
+
+_DEPTH, _CUTS, _LEAST_ROWS = 10, 32, 32
+#: Down to here it also cuts where no single cut shows anything, as on a chessboard.
+_BLIND_DEPTH = 4
+#: An action has evidence if it is this common beside the region's commonest. A rarer one needs so
+#: many rows there, and a share at which the whole log would hold so many for each axis.
+_COMMON, _FEWEST, _FOR_EACH_AXIS = 0.1, 8, 128
+
+
+class Evidence(NamedTuple):
+    #: None if every action has evidence everywhere.
+    support: Support | None
+    #: Whether the actions look uniform, whatever the state.
+    uniform: bool
+
+
+def _likelihood(counts: Array) -> Array:
+    """The log likelihood of counts under their own shares, along the last axis."""
+    total = np.maximum(counts.sum(axis=-1, keepdims=True), 1)
+    return np.sum(counts * np.log(np.maximum(counts, 1) / total), axis=-1)
+
+
+def _best_cut(unit: Array, taken: Array, count: int) -> tuple[int, float] | None:
+    """The axis and the place at which the actions differ most, if chance does not explain it."""
+    whole, best = np.bincount(taken, minlength=count), None
+    record = _likelihood(whole) + (np.count_nonzero(whole) - 1) * math.log(len(taken)) / 2 + 8
+    for axis, column in enumerate(unit.T):
+        cuts = np.quantile(column[:4096], np.arange(1, _CUTS) / _CUTS, method="lower")
+        cells = np.searchsorted(cuts, column) * count + taken
+        below = (
+            np.bincount(cells, minlength=_CUTS * count).reshape(_CUTS, count).cumsum(axis=0)[:-1]
+        )
+        rows = below.sum(axis=1)
+        scores = _likelihood(below) + _likelihood(whole - below)
+        scores[np.minimum(rows, len(taken) - rows) < _LEAST_ROWS] = -np.inf
+        if scores.max() > record:
+            record, best = scores.max(), (axis, float(cuts[scores.argmax()]))
+    return best
+
+
+def _middle(unit: Array, axis: int, least: int) -> tuple[int, float] | None:
+    """The cut that halves the rows, if it leaves so many on each side."""
+    cut = float(np.median(unit[:, axis]))
+    above = np.count_nonzero(unit[:, axis] > cut)
+    return (axis, cut) if min(above, len(unit) - above) >= least else None
+
+
+def _rectangle(allowed: Array, counts: Array) -> Array:
+    """In a game, drop the actions with the most gaps until every pair that is left is allowed."""
+    sides = [np.ones(size, bool) for size in allowed.shape]
+    while (gaps := (kept := np.outer(*sides)) & ~allowed).any():
+        # The commonest pair always stays.
+        shares = [gaps.sum(axis=1 - k) / sides[1 - k].sum() for k in (0, 1)]
+        for share, top in zip(shares, np.unravel_index(counts.argmax(), counts.shape), strict=True):
+            share[top] = 0
+        k = int(shares[1].max() > shares[0].max())
+        sides[k][shares[k].argmax()] = False
+    return kept
+
+
+def weigh(log: Transitions) -> Evidence:
+    """From the log's sample."""
+    domain, sample = log.domain, log.sample
+    unit, space = domain.states.to_unit(sample.states), domain.actions
+    taken, count = classes(space, sample.actions), class_count(space)
+    least_share = _FOR_EACH_AXIS * domain.states.dim / log.n
+
+    def supported(rows: Array) -> Array:
+        counts = np.bincount(taken[rows], minlength=count)
+        allowed = (counts >= _COMMON * counts.max()) | (
+            counts >= max(_FEWEST, least_share * len(rows))
+        )
+        if isinstance(space, Joint):
+            return _rectangle(allowed.reshape(space.shape), counts.reshape(space.shape)).ravel()
+        return allowed
+
+    axes, cuts = np.zeros(2**_DEPTH - 1, np.int64), np.ones(2**_DEPTH - 1)
+    leaves, varies = [], False
+    regions = [(0, np.arange(sample.n))]
+    for node, rows in regions:  # it grows on the way
+        depth = (node + 1).bit_length() - 1
+        found = _best_cut(unit[rows], taken[rows], count) if depth < _DEPTH else None
+        varies |= found is not None
+        if not found and depth < _BLIND_DEPTH:
+            found = _middle(unit[rows], depth % domain.states.dim, _LEAST_ROWS * count)
+        if found:
+            axes[node], cuts[node] = found
+            upper = unit[rows, found[0]] > found[1]
+            regions += [(2 * node + 1, rows[~upper]), (2 * node + 2, rows[upper])]
+        else:
+            leaves.append((depth, node + 1 - 2**depth, supported(rows)))
+    deepest = leaves[-1][0]
+    allowed = np.empty((2**deepest, count), bool)
+    for depth, place, mask in leaves:
+        allowed.reshape(2**depth, -1, count)[place] = mask
+    totals = np.bincount(taken, minlength=count)
+    uniform = not varies and bool(totals.min() >= 0.5 * totals.max())
+    if allowed.all():
+        return Evidence(None, uniform)
+    if (allowed == allowed[0]).all():
+        allowed = allowed[:1]
+    inner = len(allowed) - 1
+    return Evidence(Support(domain, axes[:inner], cuts[:inner], allowed), uniform)

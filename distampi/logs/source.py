@@ -1,0 +1,155 @@
+"""A log as the source of a run's samples."""
+
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from distampi.batch import Batch, Tally
+from distampi.bellman.rollouts import unmasked
+from distampi.data.source import Draw, Fixed, Labelling, generator
+from distampi.logs.evidence import weigh
+from distampi.logs.transitions import Transitions
+from distampi.problems.protocol import tally_of
+from distampi.spaces import Array, Discrete
+
+#: With few actions, a factor for each is cheap, and exact where the log is small.
+_FEW_ACTIONS = 4
+
+
+class Logged:
+    """A `Source` whose τ is the log's own rows. With a `fold` (k, K), it has the kth of K parts."""
+
+    uniform = masked = steerable = False
+
+    def __init__(self, log: Transitions) -> None:
+        self.log, self.name, self.domain = log, log.name, log.domain
+        self.fingerprint, self.fold = log.fingerprint, (0, 1)
+        self._sample = log.sample
+        self.support, even = weigh(log)
+        self.shared = even and getattr(log.domain.actions, "n", 0) > _FEW_ACTIONS
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Workers have no use for the sample."""
+        return vars(self) | {"_sample": None}
+
+    def part(self, k: int, count: int) -> Self:
+        """One of `count` random parts, which have no row in common."""
+        other = type(self).__new__(type(self))
+        vars(other).update(vars(self), fold=(k, count))
+        return other
+
+    @property
+    def sizes(self) -> Array:
+        k, count = self.fold
+        return (self.log.shard_sizes + count - 1 - k) // count
+
+    @property
+    def rows(self) -> int:
+        return int(self.sizes.sum())
+
+    def check(self) -> None:
+        """Reading checked the rows. What is left is to say which actions have no evidence."""
+        if (
+            self.support is None
+            or not isinstance(self.domain.actions, Discrete)
+            or self.fold[1] > 1
+        ):
+            return
+        if len(missing := np.flatnonzero(~self.support.allowed.any(axis=0))):
+            names = [self.log.labels[a] for a in missing] if self.log.labels else missing.tolist()
+            warnings.warn(
+                f"{self.name} holds too few rows, or none, with the actions {names}. The policy "
+                "never chooses them, and their Q means nothing.",
+                stacklevel=4,
+            )
+
+    def feasible(self, states: Array) -> None:
+        return None
+
+    def pilot(self, n: int, rng: np.random.Generator) -> Batch:
+        """Up to n rows of the log's sample."""
+        rows = rng.choice(self._sample.n, min(n, self._sample.n), replace=False)
+        return self._sample.at(rows)
+
+    def recurring(self, most: int) -> Batch | None:
+        whole = self._sample.n == self.rows <= most
+        return Batch(*self._sample[:2]) if whole else None
+
+    def transitions(self, n: int, rng: np.random.Generator) -> tuple[Batch, Tally]:
+        low, high = self.log.reward_bounds
+        whole = Tally(terminated=self.log.endings, lowest_reward=low, highest_reward=high)
+        return self.pilot(n, rng), whole + _tally(self, self._sample)
+
+    def draw(self, seed: int, iteration: int, n: int, labelling: Labelling) -> Draw:
+        """All rows if n allows, and otherwise another random n of them each time."""
+        if n < self.rows and 2 * n <= self._sample.n < self.log.n and self.fold[1] == 1:
+            rows = self.pilot(n, generator(seed, "rows", iteration))  # far less to read
+            return _Sampled(rows, iteration, labelling)
+        ends = np.concatenate([[0], self.sizes.cumsum()])
+        counts = np.diff([int(end) * min(n, self.rows) // self.rows for end in ends])
+        # In a random order, so that the first blocks do not all come from one end of the log.
+        shards = generator(seed, "shards").permutation(np.flatnonzero(counts))
+        return _Shards(seed, iteration, shards, counts[shards], labelling)
+
+    def fork(self) -> Self:
+        return self
+
+
+def _tally(source: Logged, batch: Batch) -> Tally:
+    tally = tally_of(source.domain.states, batch.next_states, batch.rewards, batch.discounts == 0)
+    return replace(tally, steps=0)
+
+
+@dataclass(frozen=True)
+class _Shards:
+    """Block i is `counts[i]` rows of the shard `shards[i]`, which the worker reads itself."""
+
+    seed: int
+    iteration: int
+    shards: Array
+    counts: Array
+    labelling: Labelling
+    simulates = False
+
+    @property
+    def n(self) -> int:
+        return self.rows(self.blocks)
+
+    @property
+    def blocks(self) -> int:
+        return len(self.shards)
+
+    def rows(self, blocks: int) -> int:
+        return int(self.counts[:blocks].sum())
+
+    def load(self, source: Logged, block: int) -> tuple[Batch, Tally]:
+        shard, (k, parts) = int(self.shards[block]), source.fold
+        batch = source.log.read(shard)
+        if parts > 1:
+            batch = batch.at(
+                generator(self.seed, "folds", block=shard).permutation(batch.n)[k::parts]
+            )
+        if self.counts[block] < batch.n:
+            rng = generator(self.seed, "rows", self.iteration, shard)
+            batch = batch.at(rng.choice(batch.n, self.counts[block], replace=False, shuffle=False))
+        return self.labelling(batch, unmasked, self.iteration, block), _tally(source, batch)
+
+    def describe(self, block: int) -> str:
+        return f"shard {self.shards[block]} of the log, in iteration {self.iteration + 1}"
+
+
+class _Sampled(Fixed):
+    """A few rows that the head drew from its sample."""
+
+    def __init__(self, rows: Batch, iteration: int, labelling: Labelling) -> None:
+        super().__init__(rows)
+        self._iteration, self._labelling = iteration, labelling
+
+    def load(self, source: Logged, block: int) -> tuple[Batch, Tally]:
+        batch = super().load(source, block)[0]
+        return self._labelling(batch, unmasked, self._iteration, block), _tally(source, batch)
+
+    def describe(self, block: int) -> str:
+        return f"block {block} of the log's sample, in iteration {self._iteration + 1}"

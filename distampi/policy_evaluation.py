@@ -1,0 +1,169 @@
+"""What a given policy is worth: by episodes in a simulator, or by fitting its Q to a log."""
+
+import math
+import warnings
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from distampi.ampi import solve
+from distampi.bellman import given
+from distampi.bellman.backups import Given
+from distampi.bellman.policy import Policy
+from distampi.bellman.support import classes
+from distampi.data import episodes
+from distampi.data.simulated import Simulated
+from distampi.errors import SettingsError
+from distampi.logs.source import Logged
+from distampi.logs.transitions import Transitions
+from distampi.method import AMPI
+from distampi.runtime.clusters import Local, Ray
+from distampi.runtime.pool import Pooled, open_pool
+from distampi.solution import Solution
+from distampi.spaces import Array, Box, Domain
+from distampi.tuning.building import zero_q
+
+#: A log is cut into so many parts, and Student's t with one less degree of freedom has this 97.5%.
+_FOLDS, _STUDENT = 8, 2.365
+_LEAST_ROWS = 400
+#: The weight of what is left of an episode when it is cut off.
+_REST = 1e-6
+
+
+@dataclass(frozen=True)
+class PolicyValue:
+    #: The mean discounted return from the starts, its standard error, and a 95% interval.
+    value: float
+    standard_error: float
+    interval: tuple[float, float]
+    #: The share of the policy's choices, at the logged states, that the log holds evidence about.
+    coverage: float
+    #: The policy's own Q and value at any state. From a simulator, only if `method` was given.
+    solution: Solution | None
+
+
+def evaluate_policy(
+    source: Any,
+    policy: Any,
+    method: AMPI | None = None,
+    *,
+    starts: Any = None,
+    episodes: int = 4096,
+    seed: int = 0,
+    cluster: Ray | Local | None = None,
+) -> PolicyValue:
+    """The discounted return of a policy, with its uncertainty.
+
+    source
+        A problem, in which so many `episodes` are run, or logged transitions.
+    policy
+        A `Solution`, or a function from (n, d) states to n actions or to (n, A) probabilities.
+    method
+        How the policy's Q is fitted. Left out, a log's is fitted to all its rows.
+    starts
+        For a log, the (n, d) states to average over. Left out, they are its episodes' first states
+        or, if its rows are independent, its states. A problem has `initial_states` for this.
+    """
+    if not isinstance(method, AMPI | None) or (method and method.backup):
+        raise SettingsError("evaluate_policy takes as its method an AMPI(...) with no backup.")
+    data = Logged(source) if isinstance(source, Transitions) else Simulated(source)
+    backup = Given(reference=_as_function(policy, data.domain))
+    if isinstance(data, Logged):
+        method = (method or AMPI(n=max(data.rows, 2))).replace(backup=backup)
+        return _from_log(data, method, starts, seed, cluster)
+    if starts is not None:
+        raise SettingsError(
+            "`starts` is for logs. Give the problem initial_states(n, rng) instead."
+        )
+    returns = _returns(data, backup, episodes, seed, cluster)
+    mean, error = float(returns.mean()), float(returns.std(ddof=1)) / math.sqrt(episodes)
+    solution = method and solve(source, method.replace(backup=backup), seed=seed, cluster=cluster)
+    return PolicyValue(mean, error, (mean - 1.96 * error, mean + 1.96 * error), 1.0, solution)
+
+
+def _as_function(policy: Any, domain: Domain) -> Any:
+    if not isinstance(policy, Solution):
+        if callable(policy):
+            return policy
+        raise SettingsError(f"policy must be a Solution or a function of states; got {policy!r}.")
+    return _Drawn(policy) if isinstance(domain.actions, Box) else policy.probabilities
+
+
+@dataclass(frozen=True)
+class _Drawn:
+    """A solution's continuous actions. The states seed them, so that a run can be repeated."""
+
+    solution: Solution
+
+    def __call__(self, states: Array) -> Array:
+        return self.solution.act(states, zlib.crc32(states.tobytes()))
+
+
+def _returns(
+    source: Simulated, backup: Given, count: int, seed: int, cluster: Ray | Local | None
+) -> Array:
+    if not isinstance(count, int | np.integer) or count < 30:
+        raise SettingsError(f"episodes must be a whole number from 30 up; got {count!r}.")
+    source.check()
+    policy = Policy(zero_q(AMPI(n=2), source.domain), backup)
+    draw = episodes.Episodes(seed, count, policy, episodes.horizon(source.domain.gamma, _REST), 0)
+    with open_pool(cluster, source, [source.simulator.problem, backup.reference]) as pool:
+        return episodes.gather(Pooled(pool, draw)).returns
+
+
+def _from_log(
+    source: Logged, method: AMPI, starts: Any, seed: int, cluster: Ray | Local | None
+) -> PolicyValue:
+    """The error is the scatter of the same fit on separate parts of the log.
+
+    The rows of an episode may be split: their Bellman residuals are uncorrelated.
+    """
+    log = source.log
+    if log.n < _LEAST_ROWS:
+        raise SettingsError(
+            f"{log.name} has {log.n} rows. An uncertainty needs at least {_LEAST_ROWS}."
+        )
+    assert isinstance(method.backup, Given)
+    covered = _covered(source, method.backup)
+    solution = solve(source, method, seed=seed, cluster=cluster)
+    sampled = starts is None
+    if sampled:
+        starts = log.sample.states[:16384] if log.starts is None else log.starts
+    values = np.atleast_1d(solution.value(starts))
+    same = {name: solution.settings[name] for name in ("kernel", "ridge", "basis")}
+    parts = [
+        solve(part, method.replace(n=part.rows, **same), seed=seed, cluster=cluster)
+        .value(starts)
+        .mean()
+        for part in (source.part(k, _FOLDS) for k in range(_FOLDS))
+    ]
+    error = math.sqrt(np.var(parts, ddof=1) / _FOLDS + sampled * values.var() / len(values))
+    # A choice without evidence may lead to any value, and the horizon gives it many chances.
+    low, high = solution.policy.limits or (-math.inf, math.inf)
+    mean, blind = float(values.mean()), min((1 - covered) / (1 - log.domain.gamma), 1.0)
+    down, up = (blind * (mean - low), blind * (high - mean)) if blind else (0.0, 0.0)
+    interval = (mean - _STUDENT * error - down, mean + _STUDENT * error + up)
+    return PolicyValue(mean, error, interval, covered, solution)
+
+
+def _covered(source: Logged, backup: Given) -> float:
+    if source.support is None:
+        return 1.0
+    states, space = source.log.sample.states[:16384], source.domain.actions
+    mask = source.support.mask(states)
+    if isinstance(space, Box):
+        taken = classes(space, given.actions_within(backup, space, states))
+        missed = float(np.mean(~mask[np.arange(len(states)), taken]))
+    else:
+        missed = float(np.sum(given.probabilities(backup, space, states, None) * ~mask)) / len(
+            states
+        )
+    if missed > 0.01:
+        warnings.warn(
+            f"{source.name} holds no evidence about {missed:.0%} of the policy's choices, so the "
+            "value is in part a guess. The interval is widened for that.",
+            stacklevel=4,
+        )
+    return 1 - missed

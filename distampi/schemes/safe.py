@@ -1,0 +1,102 @@
+"""What makes the default schemes safe: no shrinkage towards zero, and limits on values."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from distampi.bellman.backups import Given, Minimax
+from distampi.bellman.policy import Policy
+from distampi.bellman.rollouts import with_targets
+from distampi.rkhs.basis import Fit
+from distampi.rkhs.function import GivenQ, QFunction
+from distampi.schemes.base import Scheme
+from distampi.spaces import Array
+from distampi.tuning.building import zero_q
+from distampi.tuning.tuner import Tuner
+
+#: Each rung of the ladder of sample sizes has so many times the samples of the one below.
+RUNG = 8
+
+
+class Safe(Scheme):
+    centred = True
+    _tuner: Tuner
+
+    @property
+    def limit(self) -> int:
+        return self.context.method.iterations or 100 + math.ceil(8 / (1 - self.domain.gamma))
+
+    @property
+    def _hurried(self) -> bool:
+        """Whether so few iterations are left that they must all have n samples."""
+        return self.limit - self.state.iteration <= max(self.limit // 3, 2)
+
+    @property
+    def _steers(self) -> bool:
+        """Whether samples may follow the policy. Only a lone player's returns rank policies."""
+        return self.context.source.steerable and not isinstance(self.backup, Given | Minimax)
+
+    def _size(self, rung: int) -> int:
+        """The samples so many rungs below the top."""
+        return math.ceil(self.context.method.n / RUNG**rung)
+
+    def _lowest_rung(self) -> int:
+        return int(math.log(self.context.method.n / self._tuner.sketch.n + 1e-9, RUNG) + 0.25)
+
+    @property
+    def _limits(self) -> tuple[float, float]:
+        """The values that the rewards allow. Rewards beyond those seen may exist, though.
+
+        So each end moves out, unless the sketch met it many times: then it is a reward's level.
+        """
+        if self.domain.reward_range:
+            return self.value_range(*self.domain.reward_range)
+        state, sketch = self.state, self._tuner.sketch
+
+        def widened(seen: list[float], rewards: Array) -> list[float]:
+            reach = 0.0 if self.context.source.rows else (state.rewards[1] - state.rewards[0]) / 2
+            rare = [int(np.sum(rewards == end)) < 4 for end in seen]
+            return [seen[0] - reach * rare[0], seen[1] + reach * rare[1]]
+
+        low, high = widened(state.rewards, sketch.rewards)
+        floor, ceiling = self.value_range(low, high)
+        if not (state.ends and state.ongoing):
+            return floor, ceiling
+        # A reward that ends the episode is paid only once.
+        down, up = self.value_range(*widened(state.ongoing, sketch.rewards[sketch.discounts > 0]))
+        least, most = Policy(self.start, self.backup).bonus_range()
+        return max(floor, min(down, low + least)), min(ceiling, max(up, high + most))
+
+    def policy_of(self, q: QFunction | GivenQ) -> Policy:
+        """Q₀ is left as it is: it may lie outside the limits, and a constant does no harm."""
+        return replace(super().policy_of(q), limits=self._limits if self.state.q else None)
+
+    @property
+    def _studied(self) -> Policy:
+        """The policy that the tuner studies. For Q₀ there is no basis yet."""
+        if self.state.q:
+            return self.policy
+        given, zero = self.context.method.initial_q, zero_q(self.context.method, self.domain)
+        return self.policy_of(GivenQ(given, zero.actions) if callable(given) else zero)
+
+    def _levelled(self, fit: Fit, steps: float) -> QFunction:
+        """The fit, with its constant taken the rest of the way (MacQueen's extrapolation)."""
+        if self.state.ends or steps == math.inf:
+            return fit.q
+        # A constant decays exactly like γᵐ, but only as far as the limits let values move.
+        sketch, feasible, before = self._tuner.sketch, self.context.source.feasible, self.policy
+        old, new = (
+            with_targets(sketch, policy, feasible).targets
+            for policy in (before, replace(before, q=fit.q))
+        )
+        gain = self.domain.gamma ** (steps - 1) / (1 - self.domain.gamma**steps)
+        return replace(fit.q, offset=fit.q.offset + gain * float(np.mean(new - old)))
+
+    def _shape(self, values: Array) -> Array:
+        """Without their mean where no episode ends, because then it is extrapolated apart."""
+        return values if self.state.ends else values - values.mean()
+
+    @staticmethod
+    def _rounding(values: Array) -> float:
+        return 1e-7 * float(np.ptp(values)) + 1e-10 * float(np.abs(values).max())
