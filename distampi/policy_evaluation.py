@@ -79,7 +79,9 @@ def evaluate_policy(
         )
     returns = _returns(data, backup, episodes, seed, cluster)
     mean, error = float(returns.mean()), float(returns.std(ddof=1)) / math.sqrt(episodes)
-    solution = method and solve(source, method.replace(backup=backup), seed=seed, cluster=cluster)
+    solution = None
+    if method:
+        solution = solve(source, method.replace(backup=backup), seed=seed, cluster=cluster)
     return PolicyValue(mean, error, (mean - 1.96 * error, mean + 1.96 * error), 1.0, solution)
 
 

@@ -69,13 +69,11 @@ def identity(source: Source, method: AMPI, seed: int) -> dict[str, Any]:
     """What makes two calls the same run. The user's code is known by what it returns."""
     states, actions = source.pilot(8, generator(0, "identity"))[:2]
     arguments = (states, actions) if isinstance(source.domain.actions, Box) else (states,)
-    followed = method.backup.reference if isinstance(method.backup, Given) else None
-    answers = [
-        np.concatenate(
-            function(states) if function is followed else function(*arguments), axis=None
-        ).tolist()
-        for function in method.functions()
-    ]
+    answers = []
+    for function in method.functions():
+        given = isinstance(method.backup, Given) and function is method.backup.reference
+        answer = function(states) if given else function(*arguments)
+        answers += [np.ravel(x).tolist() for x in (answer if type(answer) is tuple else [answer])]
     return {
         "seed": seed,
         "domain": source.domain.model_dump(mode="json"),

@@ -102,7 +102,7 @@ class Box(Spec):
 
     def holds(self, points: Array) -> Array:
         """One flag per point: is it in the box, up to rounding?"""
-        return (np.abs(self.to_unit(points, clip=False) - 0.5) <= 0.5 + 1e-9).all(axis=1)
+        return np.abs(self.to_unit(points, clip=False) - 0.5).max(axis=1) <= 0.5 + 1e-9
 
     def among(self, points: Array, others: Array) -> Array:
         """One flag per point: is it in the box, and about as near to `others` as those are?"""

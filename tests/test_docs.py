@@ -1,5 +1,6 @@
 """The manual's code runs, and its tables are complete."""
 
+import re
 import tomllib
 
 import pytest
@@ -51,3 +52,20 @@ def test_the_gymnasium_tutorial_runs_and_says_what_happens(monkeypatch):
     text = (ROOT / "docs" / "gymnasium.md").read_text(encoding="utf-8")
     table = tomllib.loads(text.split("```toml")[1].split("```")[0])["problem"]
     assert da.problems.Gymnasium(**table).build().domain.states.periodic == (0,)
+
+
+def test_the_tutorial_on_logs_runs_and_says_what_happens(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("distampi.runtime.pool.default_cluster", da.Local)
+    script = {"__name__": __name__}
+    exec("\n".join(python_blocks("logs.md")), script)
+    assert script["choices"] == ["on", "off", "off"]
+    assert script["found"].actions == pytest.approx([1, 0.8], abs=0.02)
+    assert script["old"].interval[1] < script["new"].interval[0]
+    text = (ROOT / "docs" / "logs.md").read_text(encoding="utf-8")
+    config = Config(**tomllib.loads(text.split("```toml")[1].split("```")[0]))
+    assert config.source().fingerprint == script["log"].fingerprint
+
+
+def test_the_reference_names_everything_public():
+    assert [name for name in da.__all__ if not re.search(rf"`(da\.)?{name}\b", REFERENCE)] == []

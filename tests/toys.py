@@ -50,6 +50,24 @@ def kept(out, iteration=1):
     return {name: np.array(column) for name, column in table.to_pydict().items()}
 
 
+def columns_of(problem, n=0, behaviour=None, states=None, seed=0):
+    """Independent transitions under the default names. `behaviour(states, rng)` gives actions."""
+    rng, domain = np.random.default_rng(seed), problem.domain
+    states = domain.states.sample(n, rng) if states is None else states
+    actions = behaviour(states, rng) if behaviour else domain.actions.sample(len(states), rng)
+    following, rewards, terminated = problem.step(states, actions, rng)
+    table = {"reward": rewards, "terminated": terminated}
+    for stem, array in {"state": states, "next_state": following, "action": actions}.items():
+        table |= (
+            {stem: array} if array.ndim == 1 else {f"{stem}_{k}": c for k, c in enumerate(array.T)}
+        )
+    return table
+
+
+def log_of(problem, *arguments, **keywords):
+    return da.read_transitions(columns_of(problem, *arguments, **keywords), domain=problem.domain)
+
+
 def python_blocks(page):
     """The Python code on a page of the docs."""
     parts = (ROOT / "docs" / page).read_text(encoding="utf-8").split("```python\n")

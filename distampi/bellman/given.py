@@ -1,5 +1,7 @@
 """A policy that the user gives: asking it what it does, and checking the answer."""
 
+from typing import Any
+
 import numpy as np
 
 from distampi.bellman.backups import Given
@@ -57,7 +59,7 @@ def _mixture(answer: Array, count: int, states: Array) -> Array:
     return probs / probs.sum(axis=1, keepdims=True)
 
 
-def _require(valid: Array, answers: Array, states: Array, fault: str) -> None:
+def _require(valid: Any, answers: Array, states: Array, fault: str) -> None:
     if not valid.all():
         row = valid.argmin()
         raise ProblemError(

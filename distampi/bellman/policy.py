@@ -11,7 +11,7 @@ from distampi.batch import Decision
 from distampi.bellman import given, reference
 from distampi.bellman.backups import KL, Backup, Entropy, Given, Greedy, Minimax
 from distampi.bellman.quadrature import Nodes, focus
-from distampi.bellman.support import Support, dominated
+from distampi.bellman.support import Support, dominated, on_nodes
 from distampi.compiling import compiled, reads, writes
 from distampi.rkhs.actions import ActionFeatures, ActionKernel, OneHot, contract
 from distampi.rkhs.function import GivenQ, QFunction
@@ -155,7 +155,7 @@ class Policy:
         mask = self.support.mask(states) if self.support else None
 
         def allowed(nodes: Nodes) -> Any:
-            return 0.0 if self.support is None else self.support.on_nodes(mask, nodes)
+            return 0.0 if mask is None else on_nodes(mask, nodes)
 
         def log_density(nodes: Nodes) -> Any:
             if not isinstance(backup, KL):

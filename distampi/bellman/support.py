@@ -45,10 +45,11 @@ class Support:
             node = 2 * node + 1 + (unit[rows, self.axes[node]] > self.cuts[node])
         return self.allowed[node - len(self.cuts)]
 
-    def on_nodes(self, mask: Array, nodes: Nodes) -> Array:
-        """(n, nodes): 0 at the continuous actions that `mask` allows, and −∞ at the rest."""
-        index = classes(self.domain.actions, nodes.points())
-        return np.where(np.take_along_axis(mask, index, axis=1), 0.0, -np.inf)
+
+def on_nodes(mask: Array, nodes: Nodes) -> Array:
+    """(n, nodes): 0 at the continuous actions that a `Support.mask` allows, and −∞ at the rest."""
+    allowed = np.take_along_axis(mask, classes(nodes.box, nodes.points()), axis=1)
+    return np.where(allowed, 0.0, -np.inf)
 
 
 def dominated(payoffs: Array, mask: Array) -> Array:

@@ -13,7 +13,10 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from distampi import truth
 from distampi.diagnostics import Diagnosis
 from distampi.games import exploitability
+from distampi.logs import Transitions
+from distampi.logs.coverage import coverage
 from distampi.method import AMPI
+from distampi.policy_evaluation import PolicyValue
 from distampi.runtime.clusters import Cluster
 from distampi.solution import Solution
 
@@ -54,7 +57,7 @@ def summary(problem: Any, solution: Solution, cluster: Cluster | None) -> dict[s
         error = truth.error(problem, solution)
         lines["error against Q*"] = f"{error.sup:.3g} at most, {error.l2:.3g} root mean square"
         lines |= _corner(problem, solution)
-    if solution.domain.actions.kind == "joint":
+    if solution.domain.actions.kind == "joint" and not isinstance(problem, Transitions):
         # Three more solves, which must stay short after a long run.
         method = AMPI(n=min(solution.settings["n"], 200_000))
         gap = exploitability(problem, solution, method, cluster=cluster).total
@@ -82,7 +85,6 @@ def as_config(solution: Solution) -> str:
 
 
 def diagnosis(found: Diagnosis) -> dict[str, str]:
-    low, high = found.return_interval
     state = ", ".join(f"{x:.4g}" for x in found.residual_state)
     return {
         "Bellman residual": f"{found.residual:.3g} ± {found.residual_error:.2g}, at the state "
@@ -90,9 +92,31 @@ def diagnosis(found: Diagnosis) -> dict[str, str]:
         "error estimate": f"{found.error_estimate:.3g}",
         "error bound": f"{found.error_bound:.3g} (statistical, not a proof)",
         "policy loss bound": f"{found.policy_loss_bound:.3g}",
-        "return": f"{found.policy_return:.5g} (95% interval {low:.5g} to {high:.5g})",
+        "return": _with_interval(found.policy_return, found.return_interval),
         "coverage": f"{found.coverage:.1%} of the visited states",
     }
+
+
+def log_coverage(log: Transitions) -> dict[str, str]:
+    found = coverage(log)
+    names = log.labels or range(len(found.actions))
+    what = "bin" if log.domain.actions.kind == "box" else "action"
+    gaps = [(share, name) for share, name in zip(found.actions, names, strict=True) if share < 1]
+    lines = {"coverage": f"{found.next_states:.1%} of the next states lie among the log's states"}
+    for share, name in sorted(gaps, key=lambda gap: gap[0])[:10]:
+        lines[f"{what} {name!r}"] = f"has evidence near {share:.1%} of the states"
+    return lines
+
+
+def policy_value(found: PolicyValue) -> dict[str, str]:
+    return {
+        "return": _with_interval(found.value, found.interval),
+        "coverage": f"{found.coverage:.1%} of the policy's choices have evidence in the log",
+    }
+
+
+def _with_interval(value: float, interval: tuple[float, float]) -> str:
+    return f"{value:.5g} (95% interval {interval[0]:.5g} to {interval[1]:.5g})"
 
 
 def show(lines: dict[str, str]) -> None:

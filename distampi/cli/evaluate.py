@@ -15,19 +15,30 @@ def evaluate(
     address: Address = None,
     device: Device = None,
 ) -> None:
-    """Say how far a stored solution is from the optimum of the config's problem."""
+    """Say how far a stored solution is from optimal or, by a log, what its policy is worth."""
     from distampi.cli import display
     from distampi.config import Config
     from distampi.diagnostics import diagnose
+    from distampi.logs import Transitions
+    from distampi.policy_evaluation import evaluate_policy
     from distampi.rkhs import devices
     from distampi.solution import load
 
     settings = Config.read(config)
     problem, cluster = settings.source(), settings.cluster_with(workers, address)
     reference = getattr(settings.method.backup, "reference", None)
+    logged = isinstance(problem, Transitions)
     stored = load(
-        solution, problem=problem, reference=reference, device=settings.device_with(device)
+        solution,
+        problem=None if logged else problem,
+        reference=reference,
+        device=settings.device_with(device),
     )
+    if logged:
+        method = settings.method.replace(backup=None)
+        worth = evaluate_policy(problem, stored, method, seed=settings.seed, cluster=cluster)
+        display.show(display.policy_value(worth))
+        return
     with devices.using(stored.device):
         found = diagnose(problem, stored, samples=samples, seed=settings.seed, cluster=cluster)
     display.show(display.diagnosis(found))

@@ -21,6 +21,7 @@ def solve(
     from distampi.cli import display
     from distampi.config import Config
     from distampi.diagnostics import diagnose
+    from distampi.logs import Transitions
     from distampi.rkhs import devices
 
     settings = Config.read(config)
@@ -38,6 +39,9 @@ def solve(
         )
     display.show(display.summary(problem, solution, cluster))
     print(f"\n{display.as_config(solution)}", flush=True)
+    if isinstance(problem, Transitions):
+        display.show(display.log_coverage(problem))
+        return
     with devices.using(solution.device):
         found = diagnose(problem, solution, seed=settings.seed, cluster=cluster)
     display.show(display.diagnosis(found))

@@ -19,7 +19,7 @@ from distampi.spaces import Array, Box
 #: The share of the states that lie near the anchors. The rest keep the whole box covered.
 FOCUS = 0.85
 #: How far they lie from an anchor: between these shares of the anchors' own spread.
-_NEAREST, _FARTHEST = 0.015, 0.15
+_NEAREST, _FARTHEST = 0.005, 0.06
 _MOST_PAIRED = 64
 
 
@@ -140,7 +140,7 @@ class _Replay:
         batch, tally = source.memory.recall(("first", block), (*which, luck), first)
         if steps > 1:
             batch, more = source.memory.recall(("later", block), (*which, epoch, steps), later)
-            tally += more if more.steps else replace(more, outside=0)
+            tally += more if more.steps else replace(more, outside=0, terminated=0)
         return self.labelling(batch, simulator.feasible, self.iteration, block), tally
 
     def describe(self, block: int) -> str:

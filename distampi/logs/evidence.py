@@ -14,12 +14,12 @@ from distampi.bellman.support import Support, class_count, classes
 from distampi.logs.transitions import Transitions
 from distampi.spaces import Array, Joint
 
-_DEPTH, _CUTS, _LEAST_ROWS = 10, 32, 32
+_DEPTH, _CUTS, _LEAST_ROWS = 12, 32, 16
 #: Down to here it also cuts where no single cut shows anything, as on a chessboard.
 _BLIND_DEPTH = 4
-#: An action has evidence if it is this common beside the region's commonest. A rarer one needs so
-#: many rows there, and a share at which the whole log would hold so many for each axis.
-_COMMON, _FEWEST, _FOR_EACH_AXIS = 0.1, 8, 128
+#: An action has evidence if it is this common beside the region's commonest, or if at its share the
+#: whole log would hold so many rows for each axis. Either way it needs a few rows in the region.
+_COMMON, _FOR_EACH_AXIS, _FEWEST = 0.1, 128, 8
 
 
 class Evidence(NamedTuple):
@@ -38,7 +38,7 @@ def _likelihood(counts: Array) -> Array:
 def _best_cut(unit: Array, taken: Array, count: int) -> tuple[int, float] | None:
     """The axis and the place at which the actions differ most, if chance does not explain it."""
     whole, best = np.bincount(taken, minlength=count), None
-    record = _likelihood(whole) + (np.count_nonzero(whole) - 1) * math.log(len(taken)) / 2 + 8
+    record = _likelihood(whole) + (np.count_nonzero(whole) - 1) * math.log(len(taken)) / 2 + 7
     for axis, column in enumerate(unit.T):
         cuts = np.quantile(column[:4096], np.arange(1, _CUTS) / _CUTS, method="lower")
         cells = np.searchsorted(cuts, column) * count + taken
@@ -82,9 +82,9 @@ def weigh(log: Transitions) -> Evidence:
 
     def supported(rows: Array) -> Array:
         counts = np.bincount(taken[rows], minlength=count)
-        allowed = (counts >= _COMMON * counts.max()) | (
-            counts >= max(_FEWEST, least_share * len(rows))
-        )
+        top = counts.max()
+        enough = max(min(_COMMON * top, least_share * len(rows)), min(_FEWEST, top / 4))
+        allowed = counts >= enough
         if isinstance(space, Joint):
             return _rectangle(allowed.reshape(space.shape), counts.reshape(space.shape)).ravel()
         return allowed
@@ -97,7 +97,7 @@ def weigh(log: Transitions) -> Evidence:
         found = _best_cut(unit[rows], taken[rows], count) if depth < _DEPTH else None
         varies |= found is not None
         if not found and depth < _BLIND_DEPTH:
-            found = _middle(unit[rows], depth % domain.states.dim, _LEAST_ROWS * count)
+            found = _middle(unit[rows], depth % domain.states.dim, 2 * _LEAST_ROWS * count)
         if found:
             axes[node], cuts[node] = found
             upper = unit[rows, found[0]] > found[1]

@@ -60,8 +60,8 @@ class Logged:
         if len(missing := np.flatnonzero(~self.support.allowed.any(axis=0))):
             names = [self.log.labels[a] for a in missing] if self.log.labels else missing.tolist()
             warnings.warn(
-                f"{self.name} holds too few rows, or none, with the actions {names}. The policy "
-                "never chooses them, and their Q means nothing.",
+                f"{self.name} holds too few rows, or none, with the actions {names}. Their Q "
+                "means nothing, and no policy that is learnt from it chooses them.",
                 stacklevel=4,
             )
 

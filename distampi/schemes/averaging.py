@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from distampi.rkhs.features import KernelFeatures
 from distampi.rkhs.function import QFunction
 from distampi.schemes.settling import rms
 from distampi.spaces import Array
@@ -14,6 +15,16 @@ from distampi.spaces import Array
 def blend(a: QFunction | None, b: QFunction, share: float) -> QFunction:
     """(1 − share)·a + share·b."""
     return b if a is None else b + (a - b) * (1 - share)
+
+
+def joined_mean(members: list[QFunction]) -> QFunction:
+    """The mean of functions that differ in nothing but their weights and centres."""
+    last, features = members[-1], [q.features for q in members]
+    assert isinstance(last.features, KernelFeatures)
+    centers = np.vstack([each.centers for each in features if isinstance(each, KernelFeatures)])
+    weights = np.hstack([q.weights for q in members]) / len(members)
+    offset = float(np.mean([q.offset for q in members]))
+    return QFunction(replace(last.features, centers=centers), last.actions, weights, offset)
 
 
 @dataclass

@@ -10,7 +10,10 @@ from distampi.method import AMPI
 from distampi.rkhs.function import QFunction
 from distampi.spaces import Array
 
-_MOST_ENTRIES, _PATIENCE = 6, 2
+#: It takes at least and at most so many entries, and waits so many for a better one.
+_FEWEST, _MOST, _PATIENCE = 4, 8, 2
+#: A smaller share of the returns is not worth another turn.
+_SLIGHT = 0.01
 
 
 @dataclass
@@ -25,23 +28,22 @@ class Contest:
     #: The entry that leads, counted from 1.
     leader: int = 0
 
-    def enter(self, q: QFunction, used: AMPI, settled: bool, returns: Array | None) -> bool:
+    def enter(
+        self, q: QFunction, used: AMPI, settled: bool, returns: Array | None, ceiling: float
+    ) -> bool:
         """Take in a turn's result. Say whether another turn is worth its cost."""
         self.entries += 1
         wins, tied = True, False
         if returns is not None and self.returns is not None:
             gains = returns - self.returns
-            doubt = 2 * float(gains.std()) / math.sqrt(len(gains))
-            slight = 1e-3 * float(np.abs(returns).mean())
-            wins = bool(gains.mean() > (doubt + slight if self.leader == 1 else 0))
-            tied = abs(float(gains.mean())) + doubt < slight
+            gain, doubt = float(gains.mean()), 2 * float(gains.std()) / math.sqrt(len(gains))
+            slight = _SLIGHT * float(np.abs(returns).mean())
+            wins = gain > (max(doubt, slight / 10) if self.leader == 1 else 0)
+            tied = abs(gain) + doubt < slight
         if wins:
             self.q, self.settled, self.returns, self.leader = q, settled, returns, self.entries
             chosen = {"evaluation", "kernel", "ridge", "basis"}
             self.settings = used.model_dump(mode="json", include=chosen, exclude_none=True)
-        return (
-            returns is not None
-            and not tied
-            and self.entries - self.leader < _PATIENCE
-            and self.entries < _MOST_ENTRIES
-        )
+        if self.returns is None or tied or self.returns.mean() >= ceiling - 1e-6 * abs(ceiling):
+            return False
+        return self.entries < min(max(self.leader + _PATIENCE, _FEWEST), _MOST)

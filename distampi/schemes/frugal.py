@@ -132,7 +132,9 @@ class Frugal(Safe):
             return self
         kept = {entry.name: getattr(self.state, entry.name) for entry in fields(State)}
         fresh = {"q": self.state.fallback, "choices": self.state.choices, "settling": {}}
-        return Refining(self.context, kept | fresh | {"precision": "float32"})
+        successor = Refining(self.context, kept | fresh | {"precision": "float32"})
+        successor.extra_steps = self.extra_steps
+        return successor
 
     def prepare(self) -> None:
         """Revise the settings if they are stale, and build their basis if it is not there."""

@@ -13,7 +13,7 @@ from distampi.rkhs.function import GivenQ, QFunction
 from distampi.schemes.base import Scheme
 from distampi.spaces import Array
 from distampi.tuning.building import zero_q
-from distampi.tuning.tuner import Tuner
+from distampi.tuning.tuner import Tuner, sketch_size
 
 #: Each rung of the ladder of sample sizes has so many times the samples of the one below.
 RUNG = 8
@@ -42,7 +42,8 @@ class Safe(Scheme):
         return math.ceil(self.context.method.n / RUNG**rung)
 
     def _lowest_rung(self) -> int:
-        return int(math.log(self.context.method.n / self._tuner.sketch.n + 1e-9, RUNG) + 0.25)
+        method, source, *_ = self.context
+        return int(math.log(method.n / sketch_size(source, method.n) + 1e-9, RUNG) + 0.25)
 
     @property
     def _limits(self) -> tuple[float, float]:

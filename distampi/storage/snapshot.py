@@ -121,7 +121,7 @@ def _flatten(value: Any, path: str, arrays: dict[str, Array]) -> Any:
         return {k: _flatten(v, f"{path}.{k}".lstrip("."), arrays) for k, v in value.items()}
     if isinstance(value, list | tuple):
         return [_flatten(item, f"{path}.{i}", arrays) for i, item in enumerate(value)]
-    return value
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def _inflate(value: Any, arrays: pa.Table) -> Any:

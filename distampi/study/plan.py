@@ -127,7 +127,7 @@ def _trial(problem: Any, method: AMPI) -> tuple[list[float], float]:
     Only a wrong setting stops the study. Any other fault comes again in the run, and is its row.
     """
     try:
-        source = preflight.admit(problem, method, 0, "cpu")
+        source, _ = preflight.admit(problem, method, 0, "cpu")
         numbers = np.array(preflight.identity(source, method, 0)["fingerprint"], dtype=float)
     except SettingsError:
         raise

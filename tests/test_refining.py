@@ -1,0 +1,138 @@
+"""The default on problems without noise: replayed samples, longer rollouts, and a focus."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import distampi as da
+from distampi import truth
+from distampi.problems import CarOnHill, Manufactured
+from distampi.schemes.contest import Contest
+from toys import literal, probes, solve
+
+
+class Counted:
+    def __init__(self, inner):
+        self.inner, self.domain, self.steps = inner, inner.domain, 0
+        self.initial_states = getattr(inner, "initial_states", None)
+
+    def step(self, states, actions, rng):
+        self.steps += len(states)
+        return self.inner.step(states, actions, rng)
+
+
+class Slide:
+    """Step 0.02 left or right, and pay for being right of zero. Left is best, for ever."""
+
+    domain = da.Domain(states=da.Box([0], [1]), actions=da.Discrete(2), gamma=0.95)
+
+    def step(self, states, actions, rng):
+        following = np.clip(states + 0.04 * actions[:, None] - 0.02, 0, 1)
+        return following, -following[:, 0], np.zeros(len(states), bool)
+
+    def optimal_q(self, states):
+        t = np.arange(60)
+        first = np.clip(states + np.array([-0.02, 0.02]), 0, 1)
+        return -np.maximum(first[..., None] - 0.02 * t, 0) @ self.domain.gamma**t
+
+
+class Swing:
+    """A weak pendulum that never ends. Upright and at rest, it pays nothing more."""
+
+    domain = da.Domain(da.Box([-np.pi, -8], [np.pi, 8], periodic=[0]), da.Discrete(3), 0.98)
+
+    def step(self, states, actions, rng):
+        angle, speed = states.T
+        cost = ((angle + np.pi) % (2 * np.pi) - np.pi) ** 2
+        speed = np.clip(speed + 0.05 * (15 * np.sin(angle) + 6 * (actions - 1)), -8, 8)
+        return np.column_stack([angle + 0.05 * speed, speed]), -cost, np.zeros(len(cost), bool)
+
+
+@pytest.fixture(scope="module")
+def hill():
+    problem = Counted(CarOnHill())
+    da.check(problem)
+    checking, problem.steps = problem.steps, 0
+    solution = solve(problem, da.AMPI(n=6000), cluster=da.Local(threads=1))
+    return solution, problem.steps - checking
+
+
+def test_a_deterministic_problem_is_simulated_about_once():
+    solution = solve(Slide(), da.AMPI(n=20_000))
+    assert solution.status == "converged"
+    assert solution.history.num_rows > 3
+    assert solution.simulator_steps < 2 * 20_000
+    assert truth.error(Slide(), solution).sup < 0.02
+
+
+def test_a_rare_reward_does_not_pass_for_determinism():
+    class Lucky(Slide):
+        def step(self, states, actions, rng):
+            following, rewards, ended = super().step(states, actions, rng)
+            return following, rewards + 10 * (rng.random(len(states)) < 3e-4), ended
+
+    solution = solve(Lucky(), da.AMPI(n=20_000))
+    assert min(solution.history["simulator_steps"].to_pylist()) > 0
+
+
+def test_slow_mixing_without_noise_reaches_the_exact_answer():
+    problem = Manufactured(dim=1, gamma=0.99, noise=0, spread=0, inertia=0.9, level=20)
+    solution = solve(problem, da.AMPI(n=4000))
+    assert solution.status == "converged"
+    assert truth.error(problem, solution).sup < 0.02
+
+
+def test_car_on_the_hill_is_solved_and_every_step_is_counted(hill):
+    solution, steps = hill
+    assert CarOnHill().score(solution.act) > 0.3
+    assert solution.simulator_steps == steps
+    assert steps < solution.history.num_rows * 6000 / 2
+
+
+def test_a_reward_that_ends_the_episode_limits_the_value_once(hill):
+    assert hill[0].policy.limits == (-1, 1)
+
+
+def test_it_resumes_from_any_iteration(hill, tmp_path):
+    def interrupt(solution):
+        if solution.status == "unfinished" and solution.history.num_rows % 13 == 0:
+            raise KeyboardInterrupt
+
+    for _ in range(100):
+        try:
+            resumed = solve(CarOnHill(), da.AMPI(n=6000), out=tmp_path, callback=interrupt)
+            break
+        except KeyboardInterrupt:
+            pass
+    states = probes(CarOnHill(), 500)
+    assert resumed.status == "converged"
+    assert np.mean(np.abs(resumed.value(states) - hill[0].value(states))) < 0.03
+
+
+def test_the_level_is_right_where_no_episode_ends():
+    problem = Swing()
+    solution = solve(problem, da.AMPI(n=12_000))
+    states = probes(problem, 200)
+    predicted, returns = solution.value(states), 0
+    for t in range(400):
+        states, rewards, _ = problem.step(states, solution.act(states), None)
+        returns += 0.98**t * rewards
+    assert np.median(np.abs(np.sin(states[:, 0] / 2))) < 0.05
+    assert_allclose(predicted.mean(), returns.mean(), rtol=0.05)
+
+
+def entered(*means, noise=1.0, ceiling=np.inf):
+    """Which entry leads, and after how many the contest ends."""
+    contest, rng = Contest(), np.random.default_rng(0)
+    for entry, mean in enumerate(means, 1):
+        returns = mean + noise * rng.standard_normal(400)
+        if not contest.enter(entry, literal(), True, returns, ceiling):
+            break
+    return contest.q, entry
+
+
+def test_a_focus_must_earn_its_place_by_returns():
+    assert entered(10, 9, 8, 9, 20) == (1, 4)
+    assert entered(10, 11, 12, 13, 11, 12, 20) == (4, 6)
+    assert entered(100, 100, 200) == (1, 2)
+    assert entered(10, 20, noise=0, ceiling=10) == (1, 1)
