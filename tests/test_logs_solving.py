@@ -99,6 +99,12 @@ def test_kept_rollouts_give_the_fit_that_they_came_from(basis, tmp_path):
     assert_allclose(again.q(probes(Drift())), after.q(probes(Drift())), atol=1e-7)
 
 
+@pytest.mark.parametrize("seed", [0, 1])
+def test_the_sample_is_not_tied_to_the_seed_that_made_the_log(seed):
+    states = log_of(Manufactured(dim=1), 20_000, seed=seed).sample.states
+    assert states[:2000].mean() == pytest.approx(0.5, abs=0.03)
+
+
 def test_centres_follow_the_data():
     rng = np.random.default_rng(0)
     along = rng.random(3000)
@@ -118,7 +124,7 @@ class Toll:
     def step(self, states, actions, rng):
         size = actions.reshape(len(states), -1).sum(axis=1)
         cost = 1 + 5 * np.square(states).sum(axis=1) + 0.1 * rng.standard_normal(len(states))
-        return rng.uniform(-1, 1, states.shape), 0.3 * size - cost, np.zeros(len(states), bool)
+        return rng.uniform(-1, 1, states.shape), size - cost, np.zeros(len(states), bool)
 
 
 @pytest.mark.parametrize(
@@ -247,7 +253,7 @@ def test_the_command_line_solves_and_evaluates_a_log(tmp_path):
     solved = CliRunner().invoke(cli.app, ["solve", str(config), "--out", out])
     assert "action 'go'  has evidence near 5" in solved.stdout
     lines = CliRunner().invoke(cli.app, ["evaluate", str(config), out]).stdout.splitlines()
-    assert float(lines[0].split()[1]) == pytest.approx((0.15 - 1 - 10 / 3) / 0.3, abs=0.6)
+    assert float(lines[0].split()[1]) == pytest.approx((0.5 - 1 - 10 / 3) / 0.3, abs=0.6)
 
 
 def test_actors_read_their_own_shards(ray_cluster, tmp_path):

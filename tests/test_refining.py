@@ -86,7 +86,7 @@ def test_car_on_the_hill_is_solved_and_every_step_is_counted(hill):
     solution, steps = hill
     assert CarOnHill().score(solution.act) > 0.3
     assert solution.simulator_steps == steps
-    assert steps < solution.history.num_rows * 6000 / 2
+    assert solution.history["simulator_steps"].to_pylist().count(0) > solution.history.num_rows / 2
 
 
 def test_a_reward_that_ends_the_episode_limits_the_value_once(hill):

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from distampi.data.source import generator
 from distampi.logs.episodes import Chunk
 from distampi.spaces import Array
 
@@ -11,8 +12,9 @@ SAMPLE, STARTS = 2**17, 2**14
 class _Reservoir:
     """Gives each row a random key, and keeps the rows with the smallest."""
 
-    def __init__(self, size: int, seed: int) -> None:
-        self.size, self._rng = size, np.random.default_rng(seed)
+    def __init__(self, size: int, purpose: str) -> None:
+        # Not a plain seed: the log itself may have been drawn with that one.
+        self.size, self._rng = size, generator(0, purpose)
         self._keys: list[Array] = []
         self._columns: list[list[Array]] = []
         self._bar, self._held = 1.0, 0
@@ -40,7 +42,7 @@ class Sampler:
     """Takes a log's transitions in order."""
 
     def __init__(self) -> None:
-        self._rows, self._starts = _Reservoir(SAMPLE, 0), _Reservoir(STARTS, 1)
+        self._rows, self._starts = _Reservoir(SAMPLE, "logged rows"), _Reservoir(STARTS, "starts")
         self._n, self._group = 0, -1
 
     def add(self, chunk: Chunk) -> None:
