@@ -1,6 +1,6 @@
 """The default against the literal algorithm with the best of a grid of length scales and ridges.
 
-python benchmarks/defaults.py [development] [held-out] [tuning]
+python benchmarks/defaults.py [development] [held-out] [tuning] [PART OF A PROBLEM'S NAME]
 """
 
 import itertools
@@ -86,31 +86,35 @@ def default(problem, n):
 
 
 def main(problems):
-    """Where the default is far more accurate than it need be, it also runs with an eighth of n."""
+    """Where the default is more accurate than it need be, n is halved until it is frugal enough."""
     row = table(
         "problem",
         "literal's error",
         "default's",
         "ratio",
         "times fewer steps",
-        "at n/8: ratio",
+        "with less n: n",
+        "ratio",
         "times fewer",
     )
     for name, problem in problems.items():
         (ours, steps), (theirs, method) = default(problem, N), best_literal(problem)
-        frugality = ["", "", ""]
+        frugality = ["", "", "", ""]
         if wanted := {0.95: 5, 0.99: 15}.get(problem.domain.gamma):
-            slow = steps_to_converge(problem, method, theirs)
+            slow, n = steps_to_converge(problem, method, theirs), N
             frugality[0] = slow / steps
-            if slow / steps < wanted:
-                error, steps = default(problem, N // 8)
-                frugality[1:] = error / theirs, slow / steps
+            while slow / steps < wanted:
+                n //= 2
+                error, steps = default(problem, n)
+                frugality[1:] = n, error / theirs, slow / steps
         row(name, theirs, ours, ours / theirs, *frugality)
 
 
 def tuning_share(n=10**6):
     """All of the history's set-up counts as tuning: the searches, and building each basis."""
     row = table("problem", "seconds", "of which tuning")
+    for basis in da.Grid(), da.Nystrom():  # imports and compiled loops are loaded once in a process
+        da.solve(da.problems.Manufactured(), da.AMPI(n=2000, basis=basis))
     for name, problem in (DEVELOPMENT | HELD_OUT).items():
         history = da.solve(problem, da.AMPI(n=n)).history.to_pydict()
         seconds = sum(history["seconds"])
@@ -124,4 +128,7 @@ if __name__ == "__main__":
         "tuning": tuning_share,
     }
     for name in sys.argv[1:] or parts:
-        parts[name]()
+        if name in parts:
+            parts[name]()
+        else:
+            main({key: problem for key, problem in (DEVELOPMENT | HELD_OUT).items() if name in key})

@@ -10,11 +10,12 @@ import inspect
 import logging
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numba
 import numpy as np
-from numba.core import event, registry, types
+from numba.core import caching, event, registry, types
 
 logger = logging.getLogger("distampi")
 _LOCK = threading.RLock()
@@ -39,18 +40,28 @@ def warm_up() -> None:
 
 
 class _Announcer(event.Listener):
-    """Tells the user why a first run pauses."""
+    """Tells the user why a first run pauses. Python shows a warning even with no logging set up."""
 
-    def __init__(self, name: str) -> None:
-        self.name, self.said = name, False
+    said = False
 
     def on_start(self, _: event.Event) -> None:
-        if not self.said:
-            logger.info("compiling %s for this machine (once; it is cached)", self.name)
-        self.said = True
+        if not _Announcer.said:
+            logger.warning(
+                "distampi is compiling its loops for this machine. It caches them if it can."
+            )
+        _Announcer.said = True
 
     def on_end(self, _: event.Event) -> None:
         pass
+
+
+def _can_cache(function: Any) -> bool:
+    """numba tries NUMBA_CACHE_DIR, the package and the home folder, and raises if all fail."""
+    try:
+        caching.FunctionCache(function)
+    except RuntimeError:
+        return False
+    return True
 
 
 class Compiled:
@@ -68,9 +79,9 @@ class Compiled:
             if self._dispatcher is None:
                 name = self._function.__name__.strip("_")
                 self._function.__qualname__ = f"{name}_{self._label}"
-                jit = numba.njit([self._signature], cache=True, nogil=True, error_model="numpy")
-                with event.install_listener("numba:compile", _Announcer(name)):
-                    self._dispatcher = jit(self._function)
+                jit = partial(numba.njit, [self._signature], nogil=True, error_model="numpy")
+                with event.install_listener("numba:compile", _Announcer()):
+                    self._dispatcher = jit(cache=_can_cache(self._function))(self._function)
             return self._dispatcher
 
 

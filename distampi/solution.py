@@ -1,15 +1,17 @@
 """The result of a run: Q, its policy, and how it was reached."""
 
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 
 from distampi import machine
-from distampi.bellman.backups import Given, Minimax
+from distampi.bellman.backups import Entropy, Given, Greedy, Minimax
 from distampi.bellman.policy import Choice, Policy, draw
 from distampi.bellman.rollouts import Feasible, consult, unmasked
 from distampi.data.folder import Folder, Location
@@ -20,7 +22,7 @@ from distampi.rkhs import devices
 from distampi.rkhs.actions import OneHot
 from distampi.rkhs.features import KernelFeatures
 from distampi.rkhs.function import QFunction
-from distampi.spaces import Array, Box, Domain, Joint
+from distampi.spaces import Array, Box, Discrete, Domain, Joint
 from distampi.storage import checkpoints, snapshot
 
 Status = Literal["converged", "iteration_limit", "unfinished"]
@@ -95,6 +97,10 @@ class Solution:
         Without `rng` it is the policy's most likely action; but a game's players always mix,
         because a player who does not can be exploited.
         """
+        if self._takes_the_largest and (rng is None or not self.policy.temperature):
+            batch, single = self._states(states)
+            if single:  # as in a control loop, where the general way's overhead would show
+                return self.policy.q.rows(batch).argmax()
         mixes = isinstance(self.policy.backup, Minimax | Given) or self.policy.temperature > 0
         if mixes and (rng is not None or isinstance(self.policy.backup, Minimax)):
             random = np.random.default_rng(rng)
@@ -105,6 +111,14 @@ class Solution:
                 threads=False,  # they would take their turns at `random` in any order
             )
         return self._consult(states, Choice.likeliest, detail=2)
+
+    @cached_property
+    def _takes_the_largest(self) -> bool:
+        """Whether the likeliest action is simply that of the largest Q."""
+        policy = self.policy
+        plain = isinstance(policy.backup, Greedy | Entropy) and not policy.support
+        finite = isinstance(self.domain.actions, Discrete) and self.feasible is unmasked
+        return plain and finite and self.device == "cpu"
 
     def save(self, path: Location) -> None:
         """Write it to a folder or URI, as JSON and Arrow. See docs/formats.md."""
@@ -133,7 +147,8 @@ class Solution:
         }
 
     def _on_device(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return devices.using(self.device)(function)
+        same = self.device == devices.active() == "cpu"
+        return function if same else devices.using(self.device)(function)
 
     def _consult(
         self, states: Any, read: Callable[[Choice], Array], detail: int = 1, threads: bool = True
@@ -152,7 +167,9 @@ class Solution:
     def _states(self, states: Any) -> tuple[Array, bool]:
         array, dim = _numbers(states, "states"), self.domain.states.dim
         single = array.shape == ((dim,) if dim > 1 else ())
-        if single or (dim == 1 and array.ndim == 1):
+        if single and math.isfinite(sum((array := array.reshape(1, dim)).tolist()[0])):
+            return array, True
+        if dim == 1 and array.ndim == 1:
             array = array.reshape(-1, dim)
         if array.ndim != 2 or array.shape[1] != dim:
             raise SettingsError(

@@ -11,6 +11,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import distampi as da
+from distampi.compiling import FLOAT, compiled
 from distampi.problems import Inventory, Manufactured, Pursuit
 from toys import KERNELS, ROOT, Drift, literal, probes, python_blocks, solve
 
@@ -197,3 +198,18 @@ def test_with_one_axis_a_flat_array_is_many_states():
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(da.SettingsError, match=message):
         solved().q(*arguments)
+
+
+@pytest.mark.parametrize("backup", [da.Greedy(), da.Entropy(temperature=0.3)], ids=str)
+def test_one_state_gets_the_action_that_it_gets_in_a_batch(backup):
+    solution, states = solve(Drift(), literal(backup=backup)), probes(Drift())
+    assert [solution.act(state) for state in states] == solution.act(states).tolist()
+    with pytest.raises(da.SettingsError, match="not finite"):
+        solution.act([0.0, np.nan])
+
+
+def test_loops_compile_and_say_so_where_nothing_can_be_cached(monkeypatch, caplog):
+    monkeypatch.setattr("numba.core.caching.CacheImpl._locator_classes", [])
+    monkeypatch.setattr("distampi.compiling._Announcer.said", False)
+    assert compiled(FLOAT)(lambda x: 2 * x)(3.0) == 6
+    assert "compiling" in caplog.text
