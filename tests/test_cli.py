@@ -13,6 +13,7 @@ from distampi.config import Config
 from toys import ROOT
 
 CONFIGS = sorted((ROOT / "configs").glob("*.toml"))
+STUDIES = sorted((ROOT / "configs" / "studies").glob("*.toml"))
 SMALL = '[problem]\nkind = "replacement"\n\n[method]\nn = 2000\niterations = 3\nliteral = true\n'
 
 
@@ -47,6 +48,13 @@ def test_every_config_solves(path):
         assert abs(numbers(summary["exploitability"])[1]) < 0.3
     if path.stem == "replacement":
         assert numbers(summary["V(0)"])[0] == pytest.approx(-18.664969, rel=0.01)
+
+
+@pytest.mark.parametrize("path", STUDIES, ids=lambda path: path.stem)
+def test_every_study_has_a_dry_run(path):
+    result = CliRunner().invoke(app, ["study", str(path), "--dry-run"], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    assert "runs" in result.stdout
 
 
 def command(*arguments, cwd):
