@@ -37,6 +37,8 @@ from distampi.tuning.tuner import Tuner
 #: The share of the horizon that one epoch's fits cover, and the most fits in one.
 _EPOCH, _MOST_FITS = 0.25, 16
 _MOST_EPOCHS = 24
+#: A fit that moves Q by less than this share of what it misses has used its rollouts up.
+_STILL = 0.05
 _EPISODES, _ANCHORS = 512, 16384
 #: The focused turns that are averaged. Each has other centres, and so other errors.
 _MEMBERS = 3
@@ -148,12 +150,12 @@ class Refining(Safe):
     def advance(self, fit: Fit, change: Array, tally: Tally) -> None:
         state, steps, logged = self.state, self.evaluation.horizon, self.context.source.rows
         state.q, state.fits = self._levelled(fit, steps), state.fits + 1
-        if state.fits < min(_EPOCH / (1 - self.domain.gamma) / steps, _MOST_FITS) - 1e-6:
+        due = min(_EPOCH / (1 - self.domain.gamma) / steps, _MOST_FITS) - 1e-6
+        if state.fits < due and (logged or np.abs(change).max() > _STILL * fit.noise):
             return
         state.guide, state.epoch, state.fits = None, state.epoch + 1, 0
         state.mean, state.epochs = blend(state.mean, state.q, 2 / 3), state.epochs + 1
         now = state.q(*self._tuner.sketch.at(slice(2048))[:2])
-        state.rough = coarseness.misses_much(fit.noise, now)
         slack = fit.statistical_error if logged else fit.noise / 2
         if not state.turn:  # it only gives Q the shape that the next kernel is chosen for
             slack = max(slack, 0.1 * float(now.std()))
@@ -162,13 +164,16 @@ class Refining(Safe):
         state.settling = vars(self._settling)
         if settled or state.epochs >= _MOST_EPOCHS:
             state.q = state.mean
-            self._end_turn(settled)
+            was_rough, state.rough = state.rough, coarseness.misses_much(fit.noise, now)
+            # A Q that turns out to be smooth gets another turn, with any kernel.
+            if state.rung or not state.turn or (was_rough > state.rough and not state.contest):
+                self._begin_turn(max(state.rung - 1, 0))
+            else:
+                self._enter(settled)
 
-    def _end_turn(self, settled: bool) -> None:
+    def _enter(self, settled: bool) -> None:
+        """Offer a full-size turn's result as the answer."""
         state, (method, _, pool, seed) = self.state, self.context
-        if state.rung or not state.turn:
-            self._begin_turn(max(state.rung - 1, 0))
-            return
         if state.centers is not None and getattr(method.basis, "centers", None) is None:
             state.members = [*state.members[1 - _MEMBERS :], self.start]
             state.q = joined_mean(state.members)

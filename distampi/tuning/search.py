@@ -87,6 +87,8 @@ class Search:
         errors = squares / count / np.maximum(1 - freedom / count, 1e-9) ** 2
         surprise = count * np.log(np.maximum(total - explained.sum(axis=1), least))
         losses = surprise + np.log1p(seen / ratios).sum(axis=1)
+        # Where a few rare events make up the targets, each could get a bump of its own by luck.
+        losses[:-1][freedom[:-1] > len(y) ** 2 / np.sum(y**4)] = np.inf
         likeliest = int(losses.argmin())
         ratio, error = float(ratios[likeliest, 0]), float(errors[likeliest] * targets.var())
         weights = np.stack([whiten @ (turn @ (moment / (s + ratio))) for s, turn, moment in parts])
