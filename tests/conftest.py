@@ -58,3 +58,21 @@ def ray_cluster():
     started(ray.init, "local", num_cpus=2, include_dashboard=False, object_store_memory=2**28)
     yield ray
     ray.shutdown()
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    """An S3 server on loopback with one bucket. Gives its client, and the URI of a path."""
+    import boto3
+    from moto.server import ThreadedMotoServer
+
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "tester")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "hunter2")
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    endpoint = f"127.0.0.1:{server.get_host_and_port()[1]}"
+    client = boto3.client("s3", "us-east-1", endpoint_url=f"http://{endpoint}")
+    client.create_bucket(Bucket="runs")
+    query = f"region=us-east-1&scheme=http&endpoint_override={endpoint}"
+    yield client, lambda path: f"s3://tester:hunter2@{path}?{query}"
+    server.stop()

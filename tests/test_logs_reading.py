@@ -18,7 +18,6 @@ import distampi as da
 from distampi.errors import LogError, SettingsError, StorageError
 from distampi.logs import Log, parts, read_transitions, sampling, scan, shelf
 from logged import assert_same, independent, joined, without
-from test_checkpoints import s3  # noqa: F401
 from toys import ROOT
 
 ROWS = independent(20_000)
@@ -132,7 +131,7 @@ def test_a_partitioned_dataset_has_its_column_back(tmp_path):
     )
 
 
-def test_a_log_on_s3_is_read_and_its_credentials_are_never_shown(clean, s3):  # noqa: F811
+def test_a_log_on_s3_is_read_and_its_credentials_are_never_shown(clean, s3):
     client, uri = s3
     parquet.write_table(TABLE, sink := pa.BufferOutputStream())
     client.put_object(Bucket="runs", Key="log/a.parquet", Body=sink.getvalue().to_pybytes())
