@@ -29,13 +29,9 @@ def joined(log):
     return Batch(*map(np.concatenate, zip(*shards, strict=True)))
 
 
-def all_groups(log):
-    return np.concatenate([log.groups(shard) for shard in range(len(log.shard_sizes))])
-
-
 def assert_same(ours, theirs):
     """Two logs give the solver the same numbers."""
     for name in ("domain", "n", "labels", "reward_bounds", "endings", "fingerprint"):
         assert getattr(ours, name) == getattr(theirs, name), name
-    for read in (joined, all_groups, lambda log: (log.sample, log.sample_groups, log.starts)):
+    for read in (joined, lambda log: (log.sample, log.starts)):
         np.testing.assert_equal(read(ours), read(theirs))

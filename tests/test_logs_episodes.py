@@ -10,7 +10,7 @@ from pyarrow import csv, parquet
 import distampi as da
 from distampi.errors import LogError
 from distampi.logs import parts, read_transitions, scan
-from logged import all_groups, assert_same, joined, without
+from logged import assert_same, joined, without
 
 NAMES = ("episode", "state", "action", "reward", "terminated", "truncated")
 #: Every way to end an episode.
@@ -41,12 +41,8 @@ def test_a_time_limit_bootstraps_and_no_step_is_lost(absent):
     assert batch.rewards.tolist() == [1, 2, 3, 4, 5, 6, 7]
     assert batch.discounts.tolist() == [0.5, 0, 0.5, 0.5, 0, 0, 0.5]
     assert batch.next_states.ravel().tolist() == [1, 1, 3, 4, 6, 8, 10]
-    assert all_groups(log).tolist() == [0, 0, 1, 1, 2, 3, 4]
     assert sorted(log.starts.ravel()) == [0, 2, 5, 7, 9]
     assert (log.endings, log.dropped) == (3, 0)
-    assert (
-        log.sample_groups.tolist() == all_groups(log)[log.sample.rewards.astype(int) - 1].tolist()
-    )
 
 
 @pytest.mark.parametrize("absent", ["nothing", "episode"])
@@ -66,7 +62,7 @@ def test_episodes_cross_row_groups_and_files(tmp_path, monkeypatch, absent, rows
 def test_each_file_may_count_its_episodes_anew(tmp_path):
     for name in ("1.csv", "2.csv"):
         csv.write_csv(pa.table(table(STEPS[:2])), tmp_path / name)
-    assert all_groups(read_transitions(tmp_path, 0.5)).tolist() == [0, 0, 1, 1]
+    assert read_transitions(tmp_path, 0.5).starts.tolist() == [[0], [0]]
 
 
 def test_a_step_without_a_next_state_is_left_out_only_on_request():
@@ -116,11 +112,11 @@ def test_rows_with_next_states_are_episodes_only_if_they_are_in_order(absent):
     rows = {"state": t, "action": t % 2, "reward": t, "next_state": t + 1, "episode": t // 10}
     rows = without(rows | {"terminated": t == 9, "truncated": t % 10 == 9}, absent)
     log = read_transitions(rows, 0.5)
-    assert (all_groups(log).tolist(), log.endings) == ((t // 10).tolist(), 1)
+    assert (log.episodic, log.endings) == (True, 1)
     assert sorted(log.starts.ravel()) == [0, 10, 20, 30, 40, 50]
     order = np.random.default_rng(0).permutation(60)
     log = read_transitions({name: values[order] for name, values in rows.items()}, 0.5)
-    assert (all_groups(log).tolist(), log.starts) == (t.tolist(), None)
+    assert (log.episodic, log.starts) == (False, None)
 
 
 @pytest.fixture

@@ -151,11 +151,12 @@ def test_a_log_on_s3_is_read_and_its_credentials_are_never_shown(clean, s3):
 def test_the_sample_is_uniform_shuffled_and_free_of_the_chunks(monkeypatch):
     monkeypatch.setattr(sampling, "SAMPLE", 1000)
     log = read_transitions(ROWS, 0.9)
-    rows = log.sample_groups
+    order = np.argsort(ROWS["reward"])  # each row has a reward of its own
+    rows = order[np.searchsorted(ROWS["reward"][order], log.sample.rewards)]
     assert len(set(rows)) == 1000
-    np.testing.assert_equal(log.sample.rewards, ROWS["reward"][rows])
+    np.testing.assert_equal(log.sample.states[:, 0], ROWS["state_0"][rows])
     assert np.histogram(rows[:500], 4, (0, 20_000))[0] == pytest.approx(125, abs=35)
-    np.testing.assert_equal(read_transitions(TABLE.to_reader(333), 0.9).sample_groups, rows)
+    np.testing.assert_equal(read_transitions(TABLE.to_reader(333), 0.9).sample, log.sample)
 
 
 @pytest.mark.parametrize("name", FEW)
@@ -247,7 +248,7 @@ def test_actions(actions, settings, space, labels, read):
     taken = joined(log).actions
     assert taken[: len(read)].tolist() == read
     assert taken.dtype == (float if isinstance(space, da.Box) else np.int64)
-    np.testing.assert_equal(log.sample.actions, taken[log.sample_groups])
+    assert sorted(log.sample.actions.tolist()) == sorted(taken.tolist())
 
 
 @pytest.mark.parametrize(

@@ -110,9 +110,10 @@ class _Decoding:
     def flag(self, role: str) -> Array:
         if role == "terminated" and kept.is_block(self.part):
             gamma, notation = self.decoder.settings.discount, self.part.notation
-            return self.read(role, lambda c: kept.terminations(cells.numbers(c, notation), gamma))[
-                0
-            ]
+            (ended,) = self.read(
+                role, lambda c: kept.terminations(cells.numbers(c, notation), gamma)
+            )
+            return ended
         columns = self.read(role, cells.flags)
         self.require(role, columns, on_closing=False)
         return columns[0] == 1 if columns else np.zeros_like(self.closing)

@@ -43,17 +43,14 @@ class Sampler:
 
     def __init__(self) -> None:
         self._rows, self._starts = _Reservoir(SAMPLE, "logged rows"), _Reservoir(STARTS, "starts")
-        self._n, self._group = 0, -1
+        self._group = -1
 
     def add(self, chunk: Chunk) -> None:
-        self._rows.add(*chunk, np.arange(self._n, self._n + chunk.n))
+        self._rows.add(*chunk)
         begins = np.diff(chunk.groups, prepend=self._group) != 0
         self._starts.add(chunk.states if begins.all() else chunk.states[begins])
-        self._n, self._group = self._n + chunk.n, chunk.groups[-1]
+        self._group = chunk.groups[-1]
 
     def result(self, episodic: bool) -> tuple[Chunk, Array | None]:
         """The sample, and the first states of episodes if there are episodes."""
-        *columns, numbers = self._rows.result()
-        if episodic:
-            return Chunk(*columns), self._starts.result()[0]
-        return Chunk(*columns)._replace(groups=numbers), None
+        return Chunk(*self._rows.result()), self._starts.result()[0] if episodic else None

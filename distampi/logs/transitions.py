@@ -1,6 +1,6 @@
 """A log that has been checked, served in shards."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -33,7 +33,7 @@ class Transitions:
     _bounds: Array
     _rows: Chunk | Shelf
     _coder: Coder
-    _drawn: tuple[Chunk, Array | None] | None = field(default=None)
+    _drawn: tuple[Chunk, Array | None] | None = None
 
     def __repr__(self) -> str:
         return f"Transitions({self.n:,} from {self.name}, {self.domain})"
@@ -59,25 +59,15 @@ class Transitions:
         """One shard, in arrays that are the caller's own."""
         return self._batch(self._chunk(shard))
 
-    def groups(self, shard: int) -> Array:
-        """The episode of each row of a shard, or its row number if rows are independent."""
-        if self.episodic:
-            return self._chunk(shard).groups
-        return np.arange(self._bounds[shard], self._bounds[shard + 1])
-
     @property
     def sample(self) -> Batch:
         """Up to 131,072 rows, drawn uniformly and in random order. Every call gives the same."""
         return self._batch(self._draw()[0])
 
     @property
-    def sample_groups(self) -> Array:
-        return self._draw()[0].groups
-
-    @property
     def starts(self) -> Array | None:
         """The first states of up to 16,384 episodes, if the rows are episodes."""
-        return self._draw()[1] if self.episodic else None
+        return self._draw()[1]
 
     def _chunk(self, shard: int) -> Chunk:
         if not 0 <= shard < len(self._bounds) - 1:
