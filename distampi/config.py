@@ -25,6 +25,11 @@ from distampi.runtime.clusters import Cluster, Ray
 from distampi.spec import Spec, resolve
 
 
+def is_factory(given: Any) -> bool:
+    """Whether it is a class or a function that makes a problem, and not a problem itself."""
+    return isinstance(given, type) or (callable(given) and not hasattr(given, "step"))
+
+
 class Imported(Spec):
     """The user's own problem, named as "module:attribute".
 
@@ -37,7 +42,7 @@ class Imported(Spec):
 
     def build(self) -> Any:
         found = resolve(self.simulator)
-        if isinstance(found, type) or (callable(found) and not hasattr(found, "step")):
+        if is_factory(found):
             try:
                 inspect.signature(found).bind(**self.arguments)
             except TypeError as error:

@@ -8,7 +8,8 @@ from sklearn.gaussian_process import kernels
 import distampi as da
 from distampi import truth
 from distampi.problems.protocol import Simulator
-from distampi.rkhs.splines import FIRST, SECOND, SplineFeatures
+from distampi.rkhs.spline_loops import FIRST, SECOND
+from distampi.rkhs.splines import SplineFeatures
 
 
 class Regression:

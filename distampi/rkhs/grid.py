@@ -21,7 +21,8 @@ from distampi.rkhs.basis import RESOLUTION, Coarse, Fit, inner, statistical_erro
 from distampi.rkhs.function import QFunction
 from distampi.rkhs.kernels import Kernel
 from distampi.rkhs.lattice import Gram, Lattice, Modes
-from distampi.rkhs.splines import FIRST, SECOND, SplineFeatures
+from distampi.rkhs.spline_loops import FIRST, SECOND
+from distampi.rkhs.splines import SplineFeatures
 from distampi.spaces import Array
 from distampi.spec import FROM_NUMPY, Spec
 

@@ -9,7 +9,8 @@ from scipy import fft, linalg
 
 from distampi.compiling import compiled, reads, writes
 from distampi.rkhs.kernels import Kernel
-from distampi.rkhs.splines import SplineFeatures, bsplines
+from distampi.rkhs.spline_loops import bsplines
+from distampi.rkhs.splines import SplineFeatures
 from distampi.spaces import Array
 
 #: Lags beyond the grid, over which the splines' prefilter dies out: it decays like 0.27ᵏ.

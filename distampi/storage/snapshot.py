@@ -10,20 +10,16 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from pydantic import PositiveInt, TypeAdapter
+from pydantic import TypeAdapter
 
 from distampi.bellman.backups import Backup
 from distampi.bellman.support import Support, class_count
 from distampi.data.arrow import encode
 from distampi.data.folder import Folder
 from distampi.errors import StorageError
-from distampi.rkhs.actions import ActionAxis, ActionKernel, OneHot, axis_boxes
-from distampi.rkhs.features import Features, KernelFeatures
 from distampi.rkhs.function import QFunction
-from distampi.rkhs.grid import MOST_AXES
-from distampi.rkhs.kernels import Kernel
-from distampi.rkhs.splines import SplineFeatures
-from distampi.spaces import Actions, Array, Box, Domain
+from distampi.spaces import Array, Domain
+from distampi.storage import functions
 
 MANIFEST, FORMAT, VERSION = "solution.json", "distampi-solution", 2
 _OUR_FILE = re.compile(r"(arrays|history)-[0-9a-f]{16}\.arrow")
@@ -110,7 +106,7 @@ def support(stored: dict[str, Any] | None, domain: Domain) -> Support | None:
 def _flatten(value: Any, path: str, arrays: dict[str, Array]) -> Any:
     """Replace each array by a reference to a column named after its first place in the tree."""
     if isinstance(value, QFunction):
-        value = _describe(value)
+        value = functions.describe(value)
     if isinstance(value, Support):
         value = {"axes": value.axes, "cuts": value.cuts, "allowed": value.allowed.astype(np.uint8)}
     if isinstance(value, np.ndarray):
@@ -132,61 +128,4 @@ def _inflate(value: Any, arrays: pa.Table) -> Any:
     if "array" in value:
         return arrays[value["array"]][0].values.to_numpy().reshape(value["shape"]).copy()
     value = {key: _inflate(item, arrays) for key, item in value.items()}
-    return _function(value) if "weights" in value else value
-
-
-def _describe_kernel(features: KernelFeatures) -> dict[str, Any]:
-    return {"kernel": features.kernel.model_dump(mode="json"), "centers": features.centers}
-
-
-def _kernel_features(box: Box, stored: dict[str, Any], precision: str) -> KernelFeatures:
-    if stored["centers"].shape[1:] != (box.dim,) or precision not in ("float32", "float64"):
-        raise StorageError("The stored centres do not match their box.")
-    kernel = TypeAdapter(Kernel).validate_python(stored["kernel"])
-    return KernelFeatures(box, kernel, stored["centers"], precision)
-
-
-def _describe(q: QFunction) -> dict[str, Any]:
-    features, actions = q.features, q.actions
-    if isinstance(features, KernelFeatures):
-        states = {"kind": "nystrom", "precision": features.precision, **_describe_kernel(features)}
-    else:
-        assert isinstance(features, SplineFeatures)
-        states = {"kind": "grid", "cells": features.cells}
-    axes = [
-        _describe_kernel(axis.features) | {"transform": axis.transform, "shares": axis.shares}
-        for axis in getattr(actions, "axes", ())
-    ]
-    return {
-        "offset": q.offset,
-        "weights": q.weights,
-        "states": states | {"box": features.box.model_dump(mode="json")},
-        "actions": {"space": actions.space.model_dump(mode="json"), "axes": axes},
-    }
-
-
-def _state_features(stored: dict[str, Any]) -> Features:
-    box = Box(**stored["box"])
-    if stored["kind"] == "nystrom":
-        return _kernel_features(box, stored, stored["precision"])
-    cells = TypeAdapter(tuple[PositiveInt, ...]).validate_python(stored["cells"])
-    if not len(cells) == box.dim <= MOST_AXES:
-        raise StorageError("The stored grid does not match its box.")
-    return SplineFeatures(box, cells)
-
-
-def _function(stored: dict[str, Any]) -> QFunction:
-    features = _state_features(stored["states"])
-    space: Actions = TypeAdapter(Actions).validate_python(stored["actions"]["space"])
-    actions: OneHot | ActionKernel
-    if isinstance(space, Box):
-        axes = [
-            ActionAxis(_kernel_features(box, axis, "float64"), axis["transform"], axis["shares"])
-            for box, axis in zip(axis_boxes(space), stored["actions"]["axes"], strict=True)
-        ]
-        actions = ActionKernel(space, tuple(axes))
-    else:
-        actions = OneHot(space)
-    if stored["weights"].shape != (actions.size, features.size):  # the loops check no bounds
-        raise StorageError("The stored weights do not match their basis.")
-    return QFunction(features, actions, stored["weights"], stored["offset"])
+    return functions.restore(value) if "weights" in value else value

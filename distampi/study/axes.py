@@ -1,8 +1,5 @@
-"""The grid of a study: from names and values to validated problems and methods."""
+"""The grid of a study: from names and values to validated methods, and labels."""
 
-import copy
-import dataclasses
-import inspect
 import itertools
 import math
 import numbers
@@ -11,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from distampi.config import Built, Config, Imported
 from distampi.errors import SettingsError
 from distampi.evaluation import LSTD, Rollout
 from distampi.method import AMPI, PaperRidge
@@ -20,7 +16,7 @@ from distampi.spec import Spec, suggest
 
 #: What a swept name such as "kernel.nu" is a part of, if the method leaves that out.
 _PARENTS: dict[str, type[Spec]] = {"evaluation": Rollout, "kernel": Matern, "ridge": PaperRidge}
-_PROBLEM = "problem"
+PROBLEM = "problem"
 
 
 def names_of(axis: str) -> list[str]:
@@ -61,7 +57,7 @@ def label(value: Any) -> Any:
         return f"{value.get('kind', '')}({rest})"
     if isinstance(value, Spec):
         return label(
-            value.model_dump(mode="json", exclude_none=True, exclude_unset=True) | _tag(value)
+            value.model_dump(mode="json", exclude_none=True, exclude_unset=True) | kind_of(value)
         )
     if (parts := _listed(value)) is not None:
         return f"[{', '.join(str(label(part)) for part in parts)}]"
@@ -71,7 +67,7 @@ def label(value: Any) -> Any:
     return shown
 
 
-def _tag(spec: Spec) -> dict[str, str]:
+def kind_of(spec: Spec) -> dict[str, str]:
     return {"kind": getattr(spec, "kind", type(spec).__name__)}
 
 
@@ -106,74 +102,10 @@ def method_at(method: AMPI, values: Mapping[str, Any]) -> AMPI:
             method = _with_horizon(method, values[name])
         elif path[0] in AMPI.model_fields:
             method = _with(method, path, values[name])
-        elif path[0] != _PROBLEM:
-            known = [*(field for field in AMPI.model_fields if field != "kind"), "m", _PROBLEM]
+        elif path[0] != PROBLEM:
+            known = [*(field for field in AMPI.model_fields if field != "kind"), "m", PROBLEM]
             raise SettingsError(
                 f"There is no setting {name!r} to sweep. {suggest(path[0], known)} A parameter of "
                 f"the problem is written 'problem.{name}', and seeds are given as `seeds`."
             )
     return method
-
-
-def problem_values(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if name.split(".")[0] == _PROBLEM}
-
-
-def problem_at(problem: Any, values: Mapping[str, Any]) -> tuple[Any, str]:
-    """The problem with these values, and a name that tells it from the study's other problems."""
-    changes = {name.partition(".")[2]: value for name, value in problem_values(values).items()}
-    problem = changes.pop("", problem)
-    if isinstance(problem, Mapping):
-        problem = Config(problem=problem, method=AMPI(n=2)).problem  # type: ignore[arg-type]
-    if isinstance(problem, Imported):
-        changes = {name.removeprefix("arguments."): value for name, value in changes.items()}
-        problem = problem.replace(arguments=problem.arguments | changes)
-        return problem.build(), label(
-            dict(sorted(problem.arguments.items()), kind=problem.simulator)
-        )
-    if isinstance(problem, Spec):
-        problem = problem.replace(**changes) if changes else problem
-        return problem.build() if isinstance(problem, Built) else problem, label(
-            problem.model_dump(mode="json", exclude_defaults=True) | _tag(problem)
-        )
-    name = getattr(problem, "__name__", type(problem).__name__)
-    name = label(values[_PROBLEM]) if _PROBLEM in values else name
-    described = label(dict(sorted(changes.items()), kind=name))
-    if isinstance(problem, type) or (callable(problem) and not hasattr(problem, "step")):
-        return _call(problem, changes), described
-    return (_rebuilt(problem, changes) if changes else problem), described
-
-
-def _call(factory: Any, arguments: dict[str, Any]) -> Any:
-    try:
-        inspect.signature(factory).bind(**arguments)
-    except TypeError as error:
-        name = getattr(factory, "__name__", "the problem")
-        raise SettingsError(
-            f"It does not fit {name}{inspect.signature(factory)}: {error}."
-        ) from None
-    return factory(**arguments)
-
-
-def _rebuilt(problem: Any, changes: dict[str, Any]) -> Any:
-    """Build it again where that is possible, since its constructor may derive other attributes."""
-    kind = type(problem)
-    parameters = inspect.signature(kind).parameters
-    known = [*parameters, *(name for name in dir(problem) if not name.startswith("_"))]
-    for name in changes.keys() - known:
-        raise SettingsError(f"{kind.__name__} has no parameter {name!r}. {suggest(name, known)}")
-    built = {name: value for name, value in changes.items() if name in parameters}
-    if not built:
-        problem = copy.copy(problem)
-    elif dataclasses.is_dataclass(kind):
-        problem = dataclasses.replace(problem, **built)
-    elif hidden := [name for name in parameters.keys() - built if not hasattr(problem, name)]:
-        raise SettingsError(
-            f"{kind.__name__} cannot be built again, because it does not keep its argument "
-            f"{hidden[0]!r} as an attribute. Pass the class, or a function that builds it."
-        )
-    else:
-        problem = kind(**{name: getattr(problem, name, None) for name in parameters} | built)
-    for name in changes.keys() - built:
-        setattr(problem, name, changes[name])
-    return problem

@@ -15,7 +15,7 @@ from distampi.bellman.backups import MirrorDescent
 from distampi.errors import SettingsError
 from distampi.method import AMPI, check_supported
 from distampi.problems.protocol import Simulator
-from distampi.study import axes, scaling
+from distampi.study import axes, scaling, variants
 from distampi.study.settings import Study
 
 #: The default reference run has so many times the samples of the study's largest run.
@@ -83,9 +83,9 @@ def plan(problem: Any, method: AMPI, study: Study, first_seed: int = 0) -> list[
         labels = {name: axes.label(value) for name, value in values.items()}
         try:
             own = axes.method_at(method, values)
-            which = repr(axes.problem_values(values))
+            which = repr(variants.problem_values(values))
             if which not in problems:
-                problems[which] = axes.problem_at(problem, values)
+                problems[which] = variants.problem_at(problem, values)
             built, name = problems[which]
             domain = Simulator(built).domain
             check_supported(own, domain)

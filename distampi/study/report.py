@@ -1,16 +1,10 @@
 """One self-contained HTML page for studies or for a single run, and its figures as files."""
 
-import base64
-import io
-import json
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import jinja2
-import numpy as np
 import pyarrow as pa
-from matplotlib.figure import Figure
 
 from distampi import truth
 from distampi.data.folder import Folder, Location
@@ -19,11 +13,11 @@ from distampi.problems.protocol import Simulator
 from distampi.solution import load
 from distampi.study import figures, maps, store, summary, table
 from distampi.study.axes import label
+from distampi.study.page import Page, Plate, write_page
 from distampi.study.rates import Row, fit_rates, grouped
 from distampi.study.store import Results
 from distampi.study.summary import Sheet, number
 
-PAGE, _DPI = "report.html", 200
 #: More than so many would not be legible. The tables still list everything.
 _PANELS, _LINES, _MAPS, _BARS = 12, 8, 3, 40
 _PHASES = {
@@ -32,25 +26,6 @@ _PHASES = {
     "pass_seconds": "passes over the samples",
     "head_seconds": "solving on the head",
 }
-
-
-class Plate(NamedTuple):
-    """A figure, with the stem of its file names."""
-
-    name: str
-    title: str
-    caption: str
-    figure: Figure
-
-
-class Page(NamedTuple):
-    title: str
-    sheets: list[Sheet]
-    plates: list[Plate]
-    #: Long tables, which follow the figures.
-    details: list[Sheet]
-    #: Settings to list at the end, by heading.
-    settings: dict[str, Any]
 
 
 def report(
@@ -75,7 +50,7 @@ def report(
             page = _of_studies(folders, target)
         else:
             page = _of_run(folders[0], problem)
-        return _write(page, folders[0] if out is None else Folder.at(out))
+        return write_page(page, folders[0] if out is None else Folder.at(out))
 
 
 def _name(folder: Folder) -> str:
@@ -223,27 +198,3 @@ def _of_run(folder: Folder, problem: Any) -> Page:
     settings = {"domain": label(solution.domain), "method": solution.settings}
     sheet = Sheet("The run", list(facts), [list(facts.values())], notes)
     return Page(_name(folder), [sheet], plates, [], {"As used": settings})
-
-
-def _as_text(settings: Any) -> str:
-    return json.dumps(
-        settings, indent=1, ensure_ascii=False, default=lambda a: f"{np.shape(a)} array"
-    )
-
-
-def _write(page: Page, out: Folder) -> str:
-    images = {}
-    for plate in page.plates:
-        for kind in ("pdf", "png"):
-            plate.figure.savefig(buffer := io.BytesIO(), format=kind, dpi=_DPI)
-            (out / "figures").write(f"{plate.name}.{kind}", buffer.getvalue())
-        images[plate.name] = base64.b64encode(buffer.getvalue()).decode()
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("distampi.study", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-    )
-    html = templates.get_template(PAGE).render(page=page, images=images, as_text=_as_text)
-    out.write(PAGE, html.encode())
-    return str(out / PAGE)
