@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distampi.ampi import solve
-from distampi.bellman.policy import draw
-from distampi.bellman.rollouts import consult
+from distampi.bellman.rollouts import act
 from distampi.errors import SettingsError
 from distampi.method import AMPI
 from distampi.problems.protocol import Problem, Simulator
@@ -99,12 +98,7 @@ class _Response:
     def step(
         self, states: Array, actions: Array, rng: np.random.Generator
     ) -> tuple[Array, Array, Array]:
-        (pairs,) = consult(
-            self._policy,
-            states,
-            None,
-            lambda choice: (choice.actions(draw(choice.decision.probs, rng)),),
-        )
+        pairs, _ = act(self._policy, states, None, rng)
         if self._player is not None:
             pairs[:, self._player] = actions
         following, rewards, terminated, _ = self._game.step(states, pairs, rng)

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from distampi.machine import GIB, free_memory
+from distampi.machine import GIB, cores, free_memory
 from distampi.rkhs.devices import Device
 from distampi.spec import Spec
 
@@ -51,6 +51,10 @@ class Ray(_Cluster):
     cpus: PositiveInt = 1
     timeout: PositiveFloat | None = None
     wait: PositiveFloat = 120.0
+
+    def worker_budget(self) -> int:
+        """The bytes for one worker's batches, on a node that is full of them."""
+        return self.budget(max(1, cores() // self.cpus))
 
     def demand(self, device: Device) -> "Demand":
         return Demand(self.cpus, int(device == "cuda"))

@@ -17,6 +17,7 @@ import numpy as np
 from distampi.bellman.backups import Backup, Greedy, Minimax, MirrorDescent
 from distampi.bellman.policy import Policy, draw
 from distampi.bellman.rollouts import consult
+from distampi.data.episodes import horizon
 from distampi.data.source import generator
 from distampi.problems.protocol import Simulator
 from distampi.rkhs.function import GivenQ
@@ -131,9 +132,7 @@ class Operators:
         return total
 
     def _length(self, steps: float) -> int:
-        if steps < math.inf:
-            return int(steps)
-        return math.ceil(math.log(_TAIL) / math.log(self._simulator.domain.gamma))
+        return int(steps) if steps < math.inf else horizon(self._simulator.domain.gamma, _TAIL)
 
     def _search(self, gaps: Array, policy: Policy, steps: float, bonus: bool) -> Estimate:
         """The largest |gaps − ((T_π)ᵐQ − Q*)|: a pilot, and then successive halving.

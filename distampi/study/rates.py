@@ -20,6 +20,7 @@ _FLAT = 0.6
 _FLOOR = 3.0
 
 Row = dict[str, Any]
+_Item = TypeVar("_Item")
 _Key = TypeVar("_Key")
 
 
@@ -60,8 +61,8 @@ class Rate:
         return _interval(np.exp(log_n))
 
 
-def grouped(rows: Iterable[Row], key: Callable[[Row], _Key]) -> dict[_Key, list[Row]]:
-    groups: dict[_Key, list[Row]] = {}
+def grouped(rows: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
+    groups: dict[_Key, list[_Item]] = {}
     for row in rows:
         groups.setdefault(key(row), []).append(row)
     return groups

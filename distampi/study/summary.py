@@ -145,11 +145,8 @@ def sheets(results: Results, target: float | None = None) -> list[Sheet]:
 
 def forecast(runs: list[Run], done: set[str]) -> Sheet:
     """The runs of a plan and their rough cost, with the reference runs that they need."""
-    by_point: dict[Any, list[Run]] = {}
-    for run in runs:
-        by_point.setdefault(run.point, []).append(run)
     jobs = []
-    for point, group in by_point.items():
+    for point, group in grouped(runs, lambda run: run.point).items():
         left = sum(run.key not in done for run in group)
         jobs.append((describe(point.values) or ONLY, point, point.method, left, len(group) - left))
     waiting = {run.point.reference_key: run.point for run in runs if run.key not in done}

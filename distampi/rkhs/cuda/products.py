@@ -95,10 +95,8 @@ def evaluator(
     """Each row of weights is a column with one action feature, subtracted from zero targets."""
     with runtime.selected():
         products = Products(runtime, features)
-        tile, negated = (
-            products.tile(len(weights)),
-            runtime.put(-weights[:, None], features.precision),
-        )
+        tile = products.tile(len(weights))
+        negated = runtime.put(-weights[:, None], features.precision)
 
     def evaluate(states: Array) -> Array:
         with runtime.selected():

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import ray
 from ray.exceptions import RayTaskError
 
-from distampi import compiling, machine
+from distampi import compiling
 from distampi.errors import ClusterError, DistampiError, ProblemError
 from distampi.rkhs.devices import Device
 from distampi.runtime.clusters import Ray
@@ -76,12 +76,7 @@ class Actor:
 
     def start(self, packed: bytes, settings: Ray, device: Device) -> Badge:
         """The user's code loads here, because a constructor's error looks like a crash."""
-        os.environ["HOME"] = os.environ.get("DISTAMPI_HOME") or os.path.expanduser("~")
-        try:
-            source, _ = ray.cloudpickle.loads(packed)
-        except ImportError as error:
-            raise missing_module(error) from None
-        budget = settings.budget(max(1, machine.cores() // settings.cpus))
+        (source, _), budget = unpack(packed), settings.worker_budget()
         spill, self._lifeline = _mortal_folder(settings.spill)
         self._pool = ThreadPool(source, settings.cpus, budget, spill, device)
         self._pool.__enter__()
@@ -105,7 +100,7 @@ class Actor:
                 chain = itertools.chain(*blocks)
                 part = self._pool.sum(self._order[1], chain, request.function, request.args)
             except ModuleNotFoundError as error:
-                return Failure.of(missing_module(error)), None
+                return Failure.of(_missing_module(error)), None
             except Exception as error:
                 return Failure.of(error), None
             self._total = add(self._total, part)
@@ -122,7 +117,16 @@ class Actor:
         self._pool.__exit__()
 
 
-def missing_module(error: ImportError) -> ClusterError:
+def unpack(packed: bytes) -> Any:
+    """Load the user's objects in a worker, whose home a private cluster has moved."""
+    os.environ["HOME"] = os.environ.get("DISTAMPI_HOME") or os.path.expanduser("~")
+    try:
+        return ray.cloudpickle.loads(packed)
+    except ImportError as error:
+        raise _missing_module(error) from None
+
+
+def _missing_module(error: ImportError) -> ClusterError:
     return ClusterError(
         f"A worker cannot import {error.name or error!r}. Install it on every node, import it at "
         "the top of the simulator's file so that it is shipped, or use `distampi submit`."

@@ -1,7 +1,6 @@
 """Whole runs as Ray tasks, side by side, each in one worker process."""
 
 import itertools
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -14,7 +13,7 @@ from distampi.errors import ClusterError
 from distampi.rkhs.devices import Device
 from distampi.runtime.clusters import Local, Ray
 from distampi.runtime.ray import shipping
-from distampi.runtime.ray.actor import missing_module
+from distampi.runtime.ray.actor import unpack
 from distampi.runtime.ray.connection import connected
 
 #: Tasks that wait in Ray's queue keep every core busy, and show an autoscaler the demand.
@@ -31,12 +30,7 @@ def packer(settings: Ray, code: Any, device: Device) -> Iterator["Packer"]:
 
 
 def _task(function: Callable[..., Any], settings: Ray, packed: bytes, *arguments: Any) -> Any:
-    os.environ["HOME"] = os.environ.get("DISTAMPI_HOME") or os.path.expanduser("~")
-    try:
-        shared = ray.cloudpickle.loads(packed)
-    except ImportError as error:
-        raise missing_module(error) from None
-    memory = settings.budget(max(1, machine.cores() // settings.cpus)) / machine.GIB
+    shared, memory = unpack(packed), settings.worker_budget() / machine.GIB
     here = Local(threads=settings.cpus, memory=memory, spill=settings.spill)
     return function(shared, *arguments, here)
 
