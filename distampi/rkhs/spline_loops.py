@@ -127,11 +127,8 @@ def values_loop(dim: int) -> Compiled:
 @cache
 def moments_loop(dim: int) -> Compiled:
     inputs = reads("f8", 2), reads("f8", 2), reads("i8", 1), reads("f8", 1)
-    first_size, second_size, ahead = (
-        cell_width(dim, FIRST),
-        cell_width(dim, SECOND),
-        8 if dim < 3 else 2,
-    )
+    first_size, second_size = cell_width(dim, FIRST), cell_width(dim, SECOND)
+    ahead = 8 if dim < 3 else 2
 
     @compiled(*inputs, types.float64, *[writes("f8", 2)] * 2, variant=dim, uses=(lanes,))
     def spline_moments(
