@@ -8,7 +8,9 @@ from distampi.batch import Batch
 from distampi.data.simulated import Simulated
 from distampi.data.source import Fixed
 from distampi.rkhs import devices
-from distampi.rkhs.features import Mix
+from distampi.rkhs.actions import OneHot
+from distampi.rkhs.features import KernelFeatures, Mix
+from distampi.rkhs.nystrom import NystromBasis
 from distampi.runtime.pool import Pooled, open_pool
 from distampi.tuning import building, rules
 from test_cuda_device import needs_gpu
@@ -98,3 +100,27 @@ def test_coarse_functions_lie_in_the_span_and_are_orthonormal(case):
     np.testing.assert_allclose(
         coarse.images @ basis.penalty(coarse.vectors).T, np.eye(6), atol=1e-2
     )
+
+
+def test_a_refit_on_the_same_pairs_skips_passes_and_gives_the_same_fit():
+    source, rng = Simulated(da.problems.Manufactured(dim=1)), np.random.default_rng(0)
+    pairs = Batch(rng.random((600, 1)) ** 3, rng.integers(3, size=600))
+    kernel, centers = da.Matern(nu=2.5, lengthscale=0.5), np.linspace(0, 1, 9)[:, None]
+    features = KernelFeatures(source.domain.states, kernel, centers)
+    actions = OneHot(source.domain.actions)
+    with open_pool(da.Local(), source) as pool:
+
+        def refit(recurs):
+            options = {"tolerance": 1e-3, "shared": False, "may_widen": False, "recurs": recurs}
+            basis = NystromBasis(features, actions, 1e-2, Pooled(pool, Fixed(pairs)), **options)
+            q = basis.function(np.zeros((3, 9)), 0.0)
+            for wave in (np.cos, np.exp):
+                targets = wave(2 * pairs.states[:, 0] + pairs.actions)
+                samples = Pooled(pool, Fixed(pairs._replace(targets=targets)))
+                q = (fit := basis.regress(samples, q, centred=True)).q
+            return fit, samples.ledger.passes
+
+        (short, fewer), (full, more) = refit(True), refit(False)
+    assert fewer < more
+    np.testing.assert_allclose(short.q(*pairs[:2]), full.q(*pairs[:2]), atol=1e-6)
+    assert (short.noise, short.energy) == pytest.approx((full.noise, full.energy))

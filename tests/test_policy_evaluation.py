@@ -80,7 +80,9 @@ def test_choices_without_evidence_widen_the_interval():
     with pytest.warns(UserWarning, match="no evidence about 20%"):
         found = evaluate(log, lambda states: np.tile([0.4, 0.4, 0.2], (len(states), 1)))
     assert found.coverage == pytest.approx(0.8)
-    assert found.interval[0] < 2 * (1.6 + 0.2 * 1) < 2 * (1.6 + 0.2 * 3) < found.interval[1]
+    # The untried action may lead to the worst value, 2, or the best, 6: V = 0.8·(2 + V/2) + 0.2·it.
+    worst, highest = ((1.6 + 0.2 * value) / 0.6 for value in (2, 6))
+    assert found.interval[0] < worst < highest < found.interval[1]
 
 
 def test_a_policys_q_is_stored_without_its_code(tmp_path):

@@ -8,7 +8,7 @@ from scipy.special import entr, softmax
 import distampi as da
 import reference
 from distampi import truth
-from toys import LINE, UNIT, Drift, iterates, kept, literal, probes, solve
+from toys import LINE, UNIT, Bandit, Drift, iterates, kept, literal, probes, solve
 
 both = pytest.mark.parametrize("evaluation", [da.LSTD(), da.BRM()], ids=str)
 
@@ -53,6 +53,13 @@ def test_the_fit_minimises_its_objective(evaluation, ridge, backup, decide, tmp_
     assert np.linalg.eigvalsh(hessian).min() > 0
     states = probes(Drift())
     assert_allclose(second.q(states), span.q(weights, states), rtol=0, atol=1e-5)
+
+
+@both
+def test_the_constant_of_q_is_lost_only_by_the_steps_that_end(evaluation):
+    bandit = Bandit([3, 2], gamma=0.5, ends=[True, False])
+    solution = solve(bandit, da.AMPI(n=2000, evaluation=evaluation))
+    assert_allclose(solution.q(LINE) - [3, 4], 0, atol=0.01)
 
 
 @both

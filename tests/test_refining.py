@@ -6,9 +6,11 @@ from numpy.testing import assert_allclose
 
 import distampi as da
 from distampi import truth
+from distampi.data.replay import Design, Guide, Replayed
+from distampi.data.simulated import Simulated
 from distampi.problems import CarOnHill, Manufactured
 from distampi.schemes.contest import Contest
-from toys import literal, probes, solve
+from toys import Bandit, literal, probes, solve
 
 
 class Counted:
@@ -91,6 +93,25 @@ def test_car_on_the_hill_is_solved_and_every_step_is_counted(hill):
 
 def test_a_reward_that_ends_the_episode_limits_the_value_once(hill):
     assert hill[0].policy.limits == (-1, 1)
+
+
+def test_the_limits_leave_room_for_the_bonus_of_the_step_that_ends():
+    bandit, value = Bandit([1, 1, 0], gamma=0.5, ends=[True, True, False]), 0.0
+    for _ in range(20):
+        value = 0.2 * np.log(np.exp(np.array([1, 1, value / 2]) / 0.2).sum())
+    solution = solve(bandit, da.AMPI(n=3000, backup=da.Entropy(temperature=0.2)))
+    assert solution.value(0.5) == pytest.approx(value, abs=0.005)
+
+
+def test_a_replayed_rollout_has_m_steps_and_is_simulated_once():
+    source, policy = Simulated(Bandit([0, 1], gamma=0.5)), solve(Bandit([0, 1])).policy
+    replayed = Replayed(source, Design(seed=0, turn=0, n=10), Guide(policy, 0), exact=True)
+    for iteration, spent in enumerate([30, 0]):
+        draw = replayed.draw(0, iteration, 10, da.Rollout(steps=3).labelling(policy))
+        batch, tally = draw.load(source, 0)
+        # This policy takes action 1, and its value is 1.
+        assert_allclose(batch.targets, batch.actions + 1 / 2 + 1 / 4 + 1 / 8, atol=1e-3)
+        assert tally.steps == spent
 
 
 def test_it_resumes_from_any_iteration(hill, tmp_path):

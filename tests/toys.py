@@ -96,8 +96,8 @@ class Bandit:
         self.domain = da.Domain(states=UNIT, actions=actions, gamma=gamma)
 
     def step(self, states, actions, rng):
-        rewards = self.rewards[tuple(actions.reshape(len(states), -1).T)]
-        return states, rewards, np.full(len(states), self.ends)
+        taken = tuple(actions.reshape(len(states), -1).T)
+        return states, self.rewards[taken], np.broadcast_to(self.ends, self.rewards.shape)[taken]
 
 
 def flat(**settings):
