@@ -75,4 +75,7 @@ def s3(monkeypatch):
     client.create_bucket(Bucket="runs")
     query = f"region=us-east-1&scheme=http&endpoint_override={endpoint}"
     yield client, lambda path: f"s3://tester:hunter2@{path}?{query}"
+    # moto keeps its buckets in this process, where the next test's server would find them.
+    for item in client.list_objects_v2(Bucket="runs").get("Contents", []):
+        client.delete_object(Bucket="runs", Key=item["Key"])
     server.stop()
