@@ -1,6 +1,6 @@
 """Ten iterations against tuned Falkon, on the same samples, centres, kernel and λ.
 
-python benchmarks/falkon_ratio.py [matern|gaussian] [d ...]
+python benchmarks/falkon_ratio.py [matern|matern12|matern32|gaussian] [d ...]
 """
 
 import sys
@@ -51,11 +51,11 @@ def setting(dim, family="matern", n=N, iterations=ITERATIONS):
     """The benchmark's problem and method. The length scale keeps pace with distances."""
     problem = da.problems.Manufactured(dim=dim)
     scale = 0.3 * dim**0.5
-    kernel = da.Matern(nu=2.5, lengthscale=scale)
+    kernel = da.Matern(nu={"matern12": 0.5, "matern32": 1.5}.get(family, 2.5), lengthscale=scale)
     method = da.AMPI(
         n=n,
         iterations=iterations,
-        kernel=kernel if family == "matern" else da.Gaussian(lengthscale=scale),
+        kernel=da.Gaussian(lengthscale=scale) if family == "gaussian" else kernel,
         basis=da.Nystrom(centers=np.random.default_rng(1).random((CENTERS, dim))),
         ridge=RIDGE,
         literal=True,
@@ -81,6 +81,7 @@ def main(families, dims):
 if __name__ == "__main__":
     words = sys.argv[1:]
     main(
-        [word for word in words if word.isalpha()] or ["matern", "gaussian"],
+        [word for word in words if not word.isdigit()]
+        or ["matern", "matern12", "matern32", "gaussian"],
         [int(word) for word in words if word.isdigit()] or [2, 4, 8, 16, 32],
     )

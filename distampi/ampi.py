@@ -13,6 +13,7 @@ from distampi import history, preflight
 from distampi.data.folder import Folder, Location
 from distampi.data.source import Source
 from distampi.errors import SettingsError
+from distampi.loading import restore
 from distampi.method import AMPI
 from distampi.rkhs.devices import Device
 from distampi.runtime.clusters import Local, Ray
@@ -21,7 +22,7 @@ from distampi.schemes.base import Context, Scheme
 from distampi.schemes.frugal import Frugal
 from distampi.schemes.literal import Literal
 from distampi.schemes.refining import Refining
-from distampi.solution import Solution, assemble, restore
+from distampi.solution import Solution, assemble
 from distampi.storage import checkpoints
 
 
@@ -76,6 +77,7 @@ def solve(
                 state = stored["state"]
         pool = exits.enter_context(open_pool(cluster, data, [source, *method.functions()], device))
         clock = _Clock()
+        # A checkpoint shows by its fields which of the default's two schemes wrote it.
         kind = Literal if method.literal else Refining if "turn" in state else Frugal
         scheme: Scheme = kind(Context(method, data, pool, seed), state)
         while True:

@@ -16,6 +16,7 @@ from distampi.errors import (
 )
 from distampi.evaluation import BRM, LSTD, Falkon, Rollout
 from distampi.games import exploitability
+from distampi.loading import load
 from distampi.logs import Transitions, read_transitions
 from distampi.logs.coverage import coverage
 from distampi.method import AMPI, PaperRidge
@@ -29,7 +30,7 @@ from distampi.rkhs.grid import Grid
 from distampi.rkhs.kernels import Gaussian, Matern
 from distampi.rkhs.nystrom import Nystrom
 from distampi.runtime.clusters import Local, Ray
-from distampi.solution import Solution, load
+from distampi.solution import Solution
 from distampi.spaces import Box, Discrete, Domain, Joint
 from distampi.study.rates import fit_rates
 from distampi.study.store import load_study

@@ -13,7 +13,7 @@ from distampi.bellman import given
 from distampi.bellman.backups import Given
 from distampi.bellman.policy import Policy
 from distampi.bellman.support import classes
-from distampi.data import episodes
+from distampi.data.episodes import Episodes, gather, horizon
 from distampi.data.simulated import Simulated
 from distampi.errors import SettingsError
 from distampi.logs.source import Logged
@@ -110,9 +110,9 @@ def _returns(
         raise SettingsError(f"episodes must be a whole number from 30 up; got {count!r}.")
     source.check()
     policy = Policy(zero_q(AMPI(n=2), source.domain), backup)
-    draw = episodes.Episodes(seed, count, policy, episodes.horizon(source.domain.gamma, _REST), 0)
+    draw = Episodes(seed, count, policy, horizon(source.domain.gamma, _REST), 0)
     with open_pool(cluster, source, [source.simulator.problem, backup.reference]) as pool:
-        return episodes.gather(Pooled(pool, draw)).returns
+        return gather(Pooled(pool, draw)).returns
 
 
 def _from_log(
@@ -135,12 +135,10 @@ def _from_log(
         starts = log.sample.states[:16384] if log.starts is None else log.starts
     values = np.atleast_1d(solution.value(starts))
     same = {name: solution.settings[name] for name in ("kernel", "ridge", "basis")}
-    parts = [
-        solve(part, method.replace(n=part.rows, **same), seed=seed, cluster=cluster)
-        .value(starts)
-        .mean()
-        for part in (source.part(k, _FOLDS) for k in range(_FOLDS))
-    ]
+    parts = []
+    for part in (source.part(k, _FOLDS) for k in range(_FOLDS)):
+        fitted = solve(part, method.replace(n=part.rows, **same), seed=seed, cluster=cluster)
+        parts.append(fitted.value(starts).mean())
     error = math.sqrt(np.var(parts, ddof=1) / _FOLDS + sampled * values.var() / len(values))
     # A choice without evidence may lead to any value, and the horizon gives it many chances.
     low, high = solution.policy.limits or (-math.inf, math.inf)

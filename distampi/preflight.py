@@ -17,7 +17,7 @@ from distampi.method import AMPI, check_supported, needs_grid
 from distampi.rkhs import devices
 from distampi.rkhs.grid import Grid
 from distampi.spaces import Box
-from distampi.tuning import building, rules
+from distampi.tuning import capacity, rules
 
 
 def admit(given: Any, method: AMPI, seed: int, device: devices.Device) -> tuple[Source, AMPI]:
@@ -36,7 +36,7 @@ def admit(given: Any, method: AMPI, seed: int, device: devices.Device) -> tuple[
             raise SettingsError(f"{source.name} has one transition, and a fit needs at least two.")
         method = method.replace(n=min(method.n, source.rows))
     check_supported(method, source.domain, logged=source.rows is not None)
-    building.check_memory(rules.completed(method, source.domain), source, device)
+    capacity.check_memory(rules.completed(method, source.domain), source, device)
     if isinstance(method.backup, KL) and method.backup.reference:
         states = source.pilot(64, generator(seed, "reference")).states
         reference.check(method.backup, source.domain.actions, states, source.feasible(states))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 import pyarrow as pa
@@ -17,10 +17,8 @@ from distampi.bellman.rollouts import Feasible, consult, unmasked
 from distampi.data.folder import Folder, Location
 from distampi.errors import SettingsError
 from distampi.method import AMPI
-from distampi.problems.protocol import Simulator
 from distampi.rkhs import devices
 from distampi.rkhs.actions import OneHot
-from distampi.rkhs.features import KernelFeatures
 from distampi.rkhs.function import QFunction
 from distampi.spaces import Array, Box, Discrete, Domain, Joint
 from distampi.storage import checkpoints, snapshot
@@ -100,7 +98,7 @@ class Solution:
         if self._takes_the_largest and (rng is None or not self.policy.temperature):
             batch, single = self._states(states)
             if single:  # as in a control loop, where the general way's overhead would show
-                return self.policy.q.rows(batch).argmax()
+                return cast(Array, self.policy.q.rows(batch).argmax())
         mixes = isinstance(self.policy.backup, Minimax | Given) or self.policy.temperature > 0
         if mixes and (rng is not None or isinstance(self.policy.backup, Minimax)):
             random = np.random.default_rng(rng)
@@ -216,69 +214,6 @@ def _spread(function: Callable[..., tuple[Array, ...]], *arrays: Array) -> tuple
     with ThreadPoolExecutor(threads) as pool, machine.blas_threads(1):
         parts = list(pool.map(lambda part: function(*part), slices))
     return tuple(map(np.concatenate, zip(*parts, strict=True)))
-
-
-@dataclass(frozen=True)
-class _Missing:
-    """Stands in for a function of the user's that a stored solution needs for its policy."""
-
-    what: str
-    repair: str
-
-    def __call__(self, *_: Array) -> Any:
-        raise SettingsError(
-            f"This solution's policy depends on {self.what}, which is code and was not stored. "
-            f"Load it with da.load(path, {self.repair}). Q itself needs nothing more."
-        )
-
-
-def load(
-    path: Location,
-    *,
-    problem: Any = None,
-    reference: Callable[..., Any] | None = None,
-    device: devices.Device = "cpu",
-) -> Solution:
-    """Read a saved solution, or the last checkpoint in a run's `out` folder. It runs no code.
-
-    If the policy depends on the problem's `feasible` method or on a `reference` function, pass
-    those again to use `value`, `probabilities` or `act`. With `device="cuda"`, a Nyström
-    solution is evaluated on the GPU, wherever it was solved.
-    """
-    devices.require(device)
-    simulator = None if problem is None else Simulator(problem)
-    feasible = simulator.feasible if simulator and simulator.masked else None
-    solution = restore(*checkpoints.read_any(Folder.at(path)), feasible, reference, device)
-    if device == "cuda" and not isinstance(
-        getattr(solution.policy.q, "features", None), KernelFeatures
-    ):
-        raise SettingsError(
-            f"{path} holds a solution on a Grid, which runs on CPUs only. Use device='cpu'."
-        )
-    return solution
-
-
-def restore(
-    stored: dict[str, Any],
-    history: pa.Table,
-    feasible: Feasible | None,
-    reference: Any,
-    device: devices.Device = "cpu",
-) -> Solution:
-    """The inverse of `Solution.describe`."""
-    if "feasible" not in stored["needs"]:
-        feasible = unmasked
-    feasible = feasible or _Missing("the problem's `feasible` method", "problem=...")
-    if "reference" not in stored["needs"]:
-        reference = None
-    elif reference is None:
-        reference = _Missing("the backup's reference", "reference=...")
-    backup = snapshot.backup(stored["backup"], reference)
-    limits = stored["limits"] and tuple(stored["limits"])
-    domain = Domain(**stored["domain"])
-    support = snapshot.support(stored.get("support"), domain)  # format 1 has none
-    policy = Policy(stored["q"], backup, stored["earlier"], limits, support)
-    return Solution(domain, policy, history, stored["status"], stored["settings"], feasible, device)
 
 
 def assemble(

@@ -112,3 +112,9 @@ def test_a_mark_that_may_set_off_thousands_must_be_stated(read, mark, other):
 def test_a_fault_is_placed_as_a_spreadsheet_shows_it(read, text, message):
     with pytest.raises(LogError, match=rf"log\.csv.*{message}"):
         read(text)
+
+
+def test_a_header_of_unknown_names_is_still_the_header(tmp_path):
+    (tmp_path / "log.csv").write_text(",Charge,Move,Profit\n0,1.5,wait,0\n1,2.5,buy,1\n")
+    with pytest.raises(LogError, match="Charge"):
+        read_transitions(tmp_path / "log.csv", gamma=0.9)

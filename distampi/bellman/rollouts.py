@@ -45,6 +45,11 @@ def act(
     return consult(policy, states, mask, read)
 
 
+def values(policy: Policy, states: Array, mask: Array | None) -> Array:
+    """The policy's value at each state."""
+    return consult(policy, states, mask, lambda choice: (choice.decision.value,))[0]
+
+
 def roll_out(
     simulator: Simulator,
     policy: Policy | None,
@@ -90,10 +95,9 @@ def with_targets(batch: Batch, policy: Policy, feasible: Feasible) -> Batch:
     """Add y = rewards + discounts · v(next_states)."""
     alive, targets = _alive(batch.discounts), batch.rewards.copy()
     if len(following := batch.next_states[alive]):
-        mask = feasible(following)
-        (values,) = consult(policy, following, mask, lambda choice: (choice.decision.value,))
-        values *= batch.discounts[alive]
-        targets[alive] += values
+        later = values(policy, following, feasible(following))
+        later *= batch.discounts[alive]
+        targets[alive] += later
     return batch._replace(targets=targets)
 
 

@@ -19,10 +19,10 @@ def evaluate(
     from distampi.cli import display
     from distampi.config import Config
     from distampi.diagnostics import diagnose
+    from distampi.loading import load
     from distampi.logs import Transitions
     from distampi.policy_evaluation import evaluate_policy
     from distampi.rkhs import devices
-    from distampi.solution import load
 
     settings = Config.read(config)
     problem, cluster = settings.source(), settings.cluster_with(workers, address)

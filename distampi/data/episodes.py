@@ -9,7 +9,7 @@ import numpy as np
 
 from distampi.batch import Batch, Samples, Tally
 from distampi.bellman.policy import Policy
-from distampi.bellman.rollouts import act, consult
+from distampi.bellman.rollouts import act, values
 from distampi.data.simulated import Simulated
 from distampi.data.source import EvenBlocks, generator
 from distampi.spaces import Array
@@ -60,9 +60,9 @@ class Episodes(EvenBlocks):
             if not len(alive):
                 break
         else:
-            mask = simulator.feasible(states)
-            (rest,) = consult(self.policy, states, mask, lambda choice: (choice.decision.value,))
-            returns[alive] += gamma**self.steps * rest
+            returns[alive] += gamma**self.steps * values(
+                self.policy, states, simulator.feasible(states)
+            )
         return Batch(np.vstack(visited), np.array([block]), targets=returns), tally
 
     def describe(self, block: int) -> str:
@@ -77,8 +77,5 @@ def gather(samples: Samples) -> Played:
     """What a draw of `Episodes` gave. Each block has its number in place of actions."""
     blocks = sorted(samples.sum(_listed), key=lambda batch: batch.actions[0])
     return Played(
-        *(
-            np.concatenate(part)
-            for part in zip(*((b.targets, b.states) for b in blocks), strict=True)
-        )
+        np.concatenate([b.targets for b in blocks]), np.vstack([b.states for b in blocks])
     )

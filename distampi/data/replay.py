@@ -43,9 +43,8 @@ class Design(EvenBlocks):
         near = np.flatnonzero(rng.random(n) < FOCUS)
         radius = _NEAREST * (_FARTHEST / _NEAREST) ** rng.random((len(near), 1))
         spread = np.maximum(self.anchors.std(axis=0), 0.05 * box.width)
-        moved = rng.choice(self.anchors, len(near)) + radius * rng.normal(
-            0, spread, (len(near), box.dim)
-        )
+        moves = radius * rng.normal(0, spread, (len(near), box.dim))
+        moved = rng.choice(self.anchors, len(near)) + moves
         states[near] = box.from_unit(box.to_unit(moved))
         return states
 

@@ -147,4 +147,4 @@ class Fixed(EvenBlocks):
         return self.batch.at(self.span(block)), Tally()
 
     def describe(self, block: int) -> str:
-        return f"block {block} of the preconditioner's sample"
+        return f"block {block} of the head's sample"

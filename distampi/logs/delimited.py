@@ -35,12 +35,12 @@ class Csv(File):
             lines = [_split(line, settings.delimiter) for line in islice(file, _TOP)]
         if not any(any(names) for _, names in lines):
             raise LogError(f"{self} is empty. A log needs a header and at least one row.")
-        scores = [(recognised(names, settings), sum(map(bool, names))) for _, names in lines]
+        scores = [(recognised(names, settings), _words(names)) for _, names in lines]
         self.top = scores.index(max(scores)) + 1
         self.delimiter, self.names = lines[self.top - 1]
         self.width = len(self.names)
         for number, (_, cells) in enumerate(lines[: self.top - 1], 1):
-            digits = sum(bool(re.fullmatch(r"[-+.,\deE]+", cell)) for cell in cells)
+            digits = sum(map(bool, cells)) - _words(cells)
             if len(cells) == self.width and digits > self.width / 2 and max(scores)[0]:
                 raise LogError(
                     f"{self}, row {number} looks like data, but the header is in row {self.top}. "
@@ -148,6 +148,11 @@ class Csv(File):
                     f"{self.width}. Correct or remove the row, and quote any cell that holds "
                     f"{self.delimiter!r}."
                 ) from None
+
+
+def _words(cells: list[str]) -> int:
+    """The cells that hold something other than a number."""
+    return sum(not re.fullmatch(r"([-+.,]*\d[-+.,\deE]*)?", cell) for cell in cells)
 
 
 def _split(line: str, delimiter: str | None) -> tuple[str, list[str]]:

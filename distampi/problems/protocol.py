@@ -110,7 +110,7 @@ class Simulator:
                 f"{self.name} has no `domain`. Give it the attribute "
                 "domain = da.Domain(states=da.Box(low, high), actions=..., gamma=...)."
             )
-        if hasattr(problem, "shard_sizes"):
+        if hasattr(problem, "shard_sizes"):  # `Transitions`, which this layer may not import
             raise ProblemError(
                 "This needs a simulator, and got a log. With a log use da.solve, da.coverage and "
                 "da.evaluate_policy."

@@ -12,7 +12,6 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 from scipy.linalg import cholesky, solve_triangular
-from scipy.sparse.linalg import LinearOperator, gmres
 
 from distampi.batch import Batch, Samples
 from distampi.errors import DivergenceError
@@ -158,6 +157,8 @@ class GridBasis:
         Made symmetric for conjugate gradients, the system would square the modes' misfit to K.
         GMRES takes it as it is. Its residual is a function's norm, and bounds the error in Q.
         """
+        from scipy.sparse.linalg import LinearOperator, gmres  # loading a solution needs neither
+
         modes, root = self._modes, np.sqrt(self._shares)
 
         def weights(y: Array) -> Array:

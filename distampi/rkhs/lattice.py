@@ -5,7 +5,8 @@ from collections.abc import Callable
 from functools import reduce
 
 import numpy as np
-from scipy import fft, linalg
+import scipy  # it imports scipy.fft on first use, which loading a solution never makes
+from scipy import linalg
 
 from distampi.compiling import compiled, reads, writes
 from distampi.rkhs.kernels import Kernel
@@ -53,24 +54,24 @@ class Lattice:
         box = features.box
         self.nodes = features.nodes
         self.lags = _coefficient_lags(kernel, kernel.scales(box.dim), features.cells, box.wraps)
-        self._torus = [fft.next_fast_len(2 * count - 1, real=True) for count in self.nodes]
+        self._torus = [scipy.fft.next_fast_len(2 * count - 1, real=True) for count in self.nodes]
         around = np.pad(self.lags, [(0, 1)] * box.dim)
         for axis, (size, count) in enumerate(zip(self._torus, self.nodes, strict=True)):
             lag = np.minimum(np.arange(size), size - np.arange(size))
             around = around.take(np.minimum(lag, count), axis)
-        self._symbol = fft.rfftn(around).real
+        self._symbol = scipy.fft.rfftn(around).real
 
     def __call__(self, weights: Array) -> Array:
         # One axis at a time, which skips the lines that are all padding.
         last, leading = self._torus[-1], list(enumerate(self._torus[:-1], 1))
-        waves = fft.rfft(weights.reshape(-1, *self.nodes), last)
+        waves = scipy.fft.rfft(weights.reshape(-1, *self.nodes), last)
         for axis, size in reversed(leading):
-            waves = fft.fft(waves, size, axis, overwrite_x=True)
+            waves = scipy.fft.fft(waves, size, axis, overwrite_x=True)
         waves *= self._symbol
         for axis, _ in leading:
-            waves = fft.ifft(waves, axis=axis, overwrite_x=True)
+            waves = scipy.fft.ifft(waves, axis=axis, overwrite_x=True)
             waves = waves[(slice(None),) * axis + (slice(self.nodes[axis - 1]),)]
-        return fft.irfft(waves, last)[..., : self.nodes[-1]].reshape(weights.shape)
+        return scipy.fft.irfft(waves, last)[..., : self.nodes[-1]].reshape(weights.shape)
 
 
 @compiled(reads("f8", 7), reads("f8", 4), writes("f8", 4))
@@ -140,8 +141,8 @@ class Modes:
             lags = _coefficient_lags(kernel, np.array([scale]), (cells,), box.wraps[[axis]])
             root = np.linalg.cholesky(_mass(cells, densities[axis]))
             matrix = (root @ np.linalg.eigh(root.T @ linalg.toeplitz(lags) @ root)[1]).T
-            power = np.abs(fft.rfft(matrix, 2 * len(matrix))) ** 2
-            correlation = fft.irfft(power)[:, : len(matrix)]
+            power = np.abs(scipy.fft.rfft(matrix, 2 * len(matrix))) ** 2
+            correlation = scipy.fft.irfft(power)[:, : len(matrix)]
             correlation[:, 1:] *= 2  # the negative lags
             matrices.append(matrix)
             correlations.append(correlation)
@@ -158,5 +159,5 @@ class Modes:
         spectrum = kernel.spectrum(aliases**2, 1).sum(axis=0) / scale
         self.variances = mass * spectrum / ((2 + np.cos(angle)) / 3) ** 2
         root = np.sqrt(mass / cells)
-        self.measure = lambda x: fft.dct(x, norm="ortho") / root
-        self.backward = lambda x: fft.idct(root * x, norm="ortho")
+        self.measure = lambda x: scipy.fft.dct(x, norm="ortho") / root
+        self.backward = lambda x: scipy.fft.idct(root * x, norm="ortho")

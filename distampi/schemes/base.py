@@ -24,7 +24,8 @@ from distampi.schemes.guard import Guard
 from distampi.schemes.settling import Settling
 from distampi.solution import Solution, Status
 from distampi.spaces import Array
-from distampi.tuning.building import build, check_capacity, check_memory
+from distampi.tuning.building import build
+from distampi.tuning.capacity import check_capacity, check_memory
 from distampi.tuning.costs import action_count
 
 PROBES = 2048
@@ -94,10 +95,8 @@ class Scheme(ABC):
         if centers is not None:
             assert used.basis is not None
             placed = used.replace(basis=used.basis.replace(centers=centers))
-        self.used, self.basis = (
-            used,
-            build(placed, source, pool, seed, self.state.precision, self.fixed),
-        )
+        self.used = used
+        self.basis = build(placed, source, pool, seed, self.state.precision, self.fixed)
         check_capacity(used, self.basis, self.domain, pool)
 
     @property

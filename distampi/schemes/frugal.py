@@ -277,10 +277,8 @@ class Frugal(Safe):
             and abs(float(left.mean())) <= (state.level_error + fit.statistical_error) / 2 + floor
         )
         whole = state.converged or state.averaged < 2  # later, half steps break cycles
-        state.q, state.averaged = (
-            blend(None if whole else state.q, proposal, 0.5),
-            state.averaged + 1,
-        )
+        state.q = proposal if whole else blend(state.q, proposal, 0.5)
+        state.averaged += 1
 
     def _mind_average(self, proposal: QFunction, fit: Fit, change: Array) -> None:
         """Stop when the mean's error is half of what a single fit moves Q by."""

@@ -141,10 +141,8 @@ class Refining(Safe):
             self.extra_steps += tuner.study(policy, smoothest)
         state.choices, state.stale, state.centers = vars(tuner.choices), False, None
         if focused:
-            basis, rng = (
-                tuner.detailed(self.n, focused).basis,
-                generator(seed, "centers", state.turn),
-            )
+            basis = tuner.detailed(self.n, focused).basis
+            rng = generator(seed, "centers", state.turn)
             state.centers = coarseness.where_missed(basis, tuner.sketch, policy, source, rng)
 
     def advance(self, fit: Fit, change: Array, tally: Tally) -> None:
@@ -185,9 +183,8 @@ class Refining(Safe):
             returns, visited = episodes.gather(samples)
             self.extra_steps += samples.ledger.tally.steps
             known = visited if state.anchors is None else np.vstack([state.anchors, visited])
-            state.anchors = generator(seed, "anchors", state.turn).permutation(known)[
-                : 2 * _ANCHORS
-            ]
+            rng = generator(seed, "anchors", state.turn)
+            state.anchors = rng.permutation(known)[: 2 * _ANCHORS]
         goes_on = self._contest.enter(self.start, self.used, settled, returns, self._limits[1])
         state.contest, state.finished = vars(self._contest), not goes_on
         if goes_on:
@@ -198,10 +195,8 @@ class Refining(Safe):
         state, (_, source, _, seed) = self.state, self.context
         if state.ends or not isinstance(source, Simulated):
             return
-        pairs, steps = (
-            self._tuner.sketch.at(slice(_LEVELLERS)),
-            episodes.horizon(self.domain.gamma, _LEFT),
-        )
+        pairs = self._tuner.sketch.at(slice(_LEVELLERS))
+        steps = episodes.horizon(self.domain.gamma, _LEFT)
         policy = replace(self.policy, limits=None)
         batch, tally = source.follow(pairs, generator(seed, "level", state.turn), policy, steps)
         gaps = with_targets(batch, policy, source.feasible).targets - policy.q(*pairs[:2])

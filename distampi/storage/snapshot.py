@@ -126,6 +126,7 @@ def _inflate(value: Any, arrays: pa.Table) -> Any:
     if not isinstance(value, dict):
         return value
     if "array" in value:
-        return arrays[value["array"]][0].values.to_numpy().reshape(value["shape"]).copy()
+        # Not `to_numpy`, which takes a fifth of a second to import pandas where that is installed.
+        return np.from_dlpack(arrays[value["array"]][0].values).reshape(value["shape"]).copy()
     value = {key: _inflate(item, arrays) for key, item in value.items()}
     return functions.restore(value) if "weights" in value else value

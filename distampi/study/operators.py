@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from distampi.bellman import rollouts
 from distampi.bellman.backups import Backup, Greedy, Minimax, MirrorDescent
 from distampi.bellman.policy import Policy, draw
 from distampi.bellman.rollouts import consult
@@ -84,8 +85,7 @@ class Operators:
         return states, actions, places, count
 
     def _value(self, policy: Policy, states: Array) -> Array:
-        mask = self._simulator.feasible(states)
-        return consult(policy, states, mask, lambda choice: (choice.decision.value,))[0]
+        return rollouts.values(policy, states, self._simulator.feasible(states))
 
     def _identify(self, backups: list[Backup]) -> tuple[float, float, Policy]:
         """Find the backup whose fixed point Q* is: a soft run may be judged by the hard Q*."""

@@ -9,8 +9,7 @@ import pyarrow as pa
 from distampi import truth
 from distampi.data.folder import Folder, Location
 from distampi.errors import SettingsError
-from distampi.problems.protocol import Simulator
-from distampi.solution import load
+from distampi.loading import load
 from distampi.study import figures, maps, store, summary, table
 from distampi.study.axes import label
 from distampi.study.page import Page, Plate, write_page
@@ -178,7 +177,7 @@ def _of_run(folder: Folder, problem: Any) -> Page:
             f"{folder} solves {solution.domain}, but the problem has {problem.domain}. Give the "
             "problem that was solved."
         )
-    if problem is not None and Simulator(problem).has("optimal_q"):
+    if callable(getattr(problem, "optimal_q", None)):
         exact, error = problem.optimal_q, truth.error(problem, solution)
         facts |= {"sup error": number(error.sup), "L² error": number(error.l2)}
     else:

@@ -1,0 +1,80 @@
+"""From stored files back to a `Solution`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from distampi.bellman.policy import Policy
+from distampi.bellman.rollouts import Feasible, unmasked
+from distampi.data.folder import Folder, Location
+from distampi.errors import SettingsError
+from distampi.problems.protocol import Simulator
+from distampi.rkhs import devices
+from distampi.rkhs.features import KernelFeatures
+from distampi.solution import Solution
+from distampi.spaces import Array, Domain
+from distampi.storage import checkpoints, snapshot
+
+
+@dataclass(frozen=True)
+class _Missing:
+    """Stands in for a function of the user's that a stored solution needs for its policy."""
+
+    what: str
+    repair: str
+
+    def __call__(self, *_: Array) -> Any:
+        raise SettingsError(
+            f"This solution's policy depends on {self.what}, which is code and was not stored. "
+            f"Load it with da.load(path, {self.repair}). Q itself needs nothing more."
+        )
+
+
+def load(
+    path: Location,
+    *,
+    problem: Any = None,
+    reference: Callable[..., Any] | None = None,
+    device: devices.Device = "cpu",
+) -> Solution:
+    """Read a saved solution, or the last checkpoint in a run's `out` folder. It runs no code.
+
+    If the policy depends on the problem's `feasible` method or on a `reference` function, pass
+    those again to use `value`, `probabilities` or `act`. With `device="cuda"`, a Nyström
+    solution is evaluated on the GPU, wherever it was solved.
+    """
+    devices.require(device)
+    simulator = None if problem is None else Simulator(problem)
+    feasible = simulator.feasible if simulator and simulator.masked else None
+    solution = restore(*checkpoints.read_any(Folder.at(path)), feasible, reference, device)
+    features = getattr(solution.policy.q, "features", None)
+    if device == "cuda" and not isinstance(features, KernelFeatures):
+        raise SettingsError(
+            f"{path} holds a solution on a Grid, which runs on CPUs only. Use device='cpu'."
+        )
+    return solution
+
+
+def restore(
+    stored: dict[str, Any],
+    history: pa.Table,
+    feasible: Feasible | None,
+    reference: Any,
+    device: devices.Device = "cpu",
+) -> Solution:
+    """The inverse of `Solution.describe`."""
+    if "feasible" not in stored["needs"]:
+        feasible = unmasked
+    feasible = feasible or _Missing("the problem's `feasible` method", "problem=...")
+    if "reference" not in stored["needs"]:
+        reference = None
+    elif reference is None:
+        reference = _Missing("the backup's reference", "reference=...")
+    backup = snapshot.backup(stored["backup"], reference)
+    limits = stored["limits"] and tuple(stored["limits"])
+    domain = Domain(**stored["domain"])
+    support = snapshot.support(stored.get("support"), domain)  # format 1 has none
+    policy = Policy(stored["q"], backup, stored["earlier"], limits, support)
+    return Solution(domain, policy, history, stored["status"], stored["settings"], feasible, device)
