@@ -12,7 +12,7 @@ from distampi.ampi import solve
 from distampi.bellman import given
 from distampi.bellman.backups import Given
 from distampi.bellman.policy import Policy
-from distampi.bellman.support import classes
+from distampi.bellman.support import class_count, classes
 from distampi.data.episodes import Episodes, gather, horizon
 from distampi.data.simulated import Simulated
 from distampi.errors import SettingsError
@@ -38,7 +38,8 @@ class PolicyValue:
     value: float
     standard_error: float
     interval: tuple[float, float]
-    #: The share of the policy's choices, at the logged states, that the log holds evidence about.
+    #: The share of the policy's choices, at the logged states, that the log holds evidence about
+    #: and that lead to states among its own.
     coverage: float
     #: The policy's own Q and value at any state. From a simulator, only if `method` was given.
     solution: Solution | None
@@ -149,21 +150,31 @@ def _from_log(
 
 
 def _covered(source: Logged, backup: Given) -> float:
-    if source.support is None:
-        return 1.0
-    states, space = source.log.sample.states[:16384], source.domain.actions
-    mask = source.support.mask(states)
+    """The share of the policy's choices that have evidence, and lead to states that have some."""
+    sample, box, space = (
+        source.log.sample.at(slice(16384)),
+        source.domain.states,
+        source.domain.actions,
+    )
     if isinstance(space, Box):
-        taken = classes(space, given.actions_within(backup, space, states))
-        missed = float(np.mean(~mask[np.arange(len(states)), taken]))
+        probs = np.eye(class_count(space))[
+            classes(space, given.actions_within(backup, space, sample.states))
+        ]
     else:
-        missed = float(np.sum(given.probabilities(backup, space, states, None) * ~mask)) / len(
-            states
-        )
-    if missed > 0.01:
+        probs = given.probabilities(backup, space, sample.states, None)
+    known = (
+        float(np.sum(probs * source.support.mask(sample.states))) / sample.n
+        if source.support
+        else 1.0
+    )
+    agrees = probs[np.arange(sample.n), classes(space, sample.actions)]
+    leaves = (sample.discounts > 0) & ~box.among(sample.next_states, sample.states)
+    covered = known * (1 - float(agrees @ leaves) / max(float(agrees.sum()), 1e-300))
+    if covered < 0.99:
         warnings.warn(
-            f"{source.name} holds no evidence about {missed:.0%} of the policy's choices, so the "
-            "value is in part a guess. The interval is widened for that.",
+            f"{source.name} holds no evidence about {1 - covered:.0%} of the policy's choices, or "
+            "about where they lead, so the value is in part a guess. The interval is wider for "
+            "that, but assumes that no rewards lie beyond the logged ones.",
             stacklevel=4,
         )
-    return 1 - missed
+    return covered

@@ -168,6 +168,21 @@ def test_an_action_is_chosen_only_near_where_it_was_tried(pattern, backup):
     assert da.coverage(log).actions[1] == pytest.approx(pattern(states).mean(), abs=0.1)
 
 
+def test_a_slanted_boundary_is_found_in_many_dimensions():
+    problem = Manufactured(dim=8, actions=2)
+    log = log_of(problem, 5000, lambda states, rng: (states.sum(axis=1) > 4).astype(int))
+    states = probes(log, 2000)
+    chosen = solve(log, literal(n=log.n)).act(states)
+    assert np.mean(chosen == (states.sum(axis=1) > 4)) > 0.97
+
+
+def test_heavy_tails_are_pointed_out():
+    table = columns_of(Drift(), 1000)
+    table["state_1"] = np.random.default_rng(0).lognormal(0, 3, 1000)
+    with pytest.warns(UserWarning, match=r"axes \[1\].*logarithms"):
+        solve(da.read_transitions(table, 0.8))
+
+
 def test_a_rare_action_counts_if_the_log_has_enough_of_it():
     def exploring(share):
         return lambda states, rng: (rng.random(len(states)) < share).astype(int)

@@ -85,6 +85,17 @@ def test_choices_without_evidence_widen_the_interval():
     assert found.interval[0] < worst < highest < found.interval[1]
 
 
+def test_a_policy_that_leaves_the_logged_states_is_not_covered():
+    class Onward(Bandit):
+        def step(self, states, actions, rng):
+            return states + 0.05, *super().step(states, actions, rng)[1:]
+
+    log = log_of(Onward([1, 3]), states=np.linspace(0, 0.5, 2000)[:, None])
+    with pytest.warns(UserWarning, match="where they lead"):
+        found = evaluate(log, lambda states: np.ones(len(states)))
+    assert found.coverage == pytest.approx(0.9, abs=0.02)
+
+
 def test_a_policys_q_is_stored_without_its_code(tmp_path):
     solution = solve(PROBLEM, da.AMPI(n=2000, backup=da.Given(reference=best)), out=tmp_path)
     assert_allclose(da.load(tmp_path).q(LINE), solution.q(LINE))

@@ -28,21 +28,22 @@ def classes(space: Actions, actions: Array) -> Array:
 class Support:
     """A full binary tree over the unit cube of states. Node i has the children 2i + 1 and 2i + 2.
 
-    A state goes to the second if it lies above `cuts[i]` on the axis `axes[i]`. `allowed` has a row
-    for each leaf and a column for each class of actions.
+    A state goes to the second if its product with `normals[i]` is above `cuts[i]`. `allowed` has
+    a row for each leaf and a column for each class of actions.
     """
 
     domain: Domain
-    axes: Array
+    normals: Array
     cuts: Array
     allowed: Array
 
     def mask(self, states: Array) -> Array:
         """(n, classes): which of them the log supports at each state."""
-        node, rows = np.zeros(len(states), np.int64), np.arange(len(states))
+        node = np.zeros(len(states), np.int64)
         unit = self.domain.states.to_unit(states) if len(self.cuts) else states
         for _ in range(len(self.cuts).bit_length()):
-            node = 2 * node + 1 + (unit[rows, self.axes[node]] > self.cuts[node])
+            heights = np.einsum("nd,nd->n", unit, self.normals.take(node, axis=0))
+            node = 2 * node + 1 + (heights > self.cuts[node])
         return self.allowed[node - len(self.cuts)]
 
 

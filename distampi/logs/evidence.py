@@ -14,7 +14,7 @@ from distampi.bellman.support import Support, class_count, classes
 from distampi.logs.transitions import Transitions
 from distampi.spaces import Array, Joint
 
-_DEPTH, _CUTS, _LEAST_ROWS = 12, 32, 16
+_DEPTH, _CUTS, _SLANTS, _LEAST_ROWS = 12, 32, 4, 16
 #: Down to here it also cuts where no single cut shows anything, as on a chessboard.
 _BLIND_DEPTH = 4
 #: An action has evidence if it is this common beside the region's commonest, or if at its share the
@@ -35,29 +35,43 @@ def _likelihood(counts: Array) -> Array:
     return np.sum(counts * np.log(np.maximum(counts, 1) / total), axis=-1)
 
 
-def _best_cut(unit: Array, taken: Array, count: int) -> tuple[int, float] | None:
-    """The axis and the place at which the actions differ most, if chance does not explain it."""
+def _directions(unit: Array, taken: Array, whole: Array) -> Array:
+    """The axes, and the least-squares direction of each of the commonest actions."""
+    dim, common = unit.shape[1], np.argsort(-whole, kind="stable")[:_SLANTS]
+    common = common[: np.count_nonzero(whole) - 1]
+    if dim == 1 or len(taken) < 8 * dim:
+        return np.eye(dim)
+    centred = unit - unit.mean(axis=0)
+    slants = np.linalg.lstsq(centred.T @ centred, centred.T @ (taken[:, None] == common))[0]
+    return np.vstack([np.eye(dim), slants.T])
+
+
+def _best_cut(unit: Array, taken: Array, count: int) -> tuple[Array, float] | None:
+    """The plane across which the actions differ most, if chance does not explain it."""
     whole, best = np.bincount(taken, minlength=count), None
-    record = _likelihood(whole) + (np.count_nonzero(whole) - 1) * math.log(len(taken)) / 2 + 7
-    for axis, column in enumerate(unit.T):
+    record = (np.count_nonzero(whole) - 1) * math.log(len(taken)) / 2 + 7
+    for index, normal in enumerate(_directions(unit, taken, whole)):
+        column = unit @ normal
         cuts = np.quantile(column[:4096], np.arange(1, _CUTS) / _CUTS, method="lower")
         cells = np.searchsorted(cuts, column) * count + taken
         below = (
             np.bincount(cells, minlength=_CUTS * count).reshape(_CUTS, count).cumsum(axis=0)[:-1]
         )
         rows = below.sum(axis=1)
-        scores = _likelihood(below) + _likelihood(whole - below)
+        scores = _likelihood(below) + _likelihood(whole - below) - _likelihood(whole)
+        if index >= unit.shape[1]:  # a slant was fitted, and leaves thin wedges: it must do better
+            scores = 0.7 * (scores - unit.shape[1])
         scores[np.minimum(rows, len(taken) - rows) < _LEAST_ROWS] = -np.inf
         if scores.max() > record:
-            record, best = scores.max(), (axis, float(cuts[scores.argmax()]))
+            record, best = scores.max(), (normal, float(cuts[scores.argmax()]) + 1e-12)
     return best
 
 
-def _middle(unit: Array, axis: int, least: int) -> tuple[int, float] | None:
+def _middle(unit: Array, axis: int, least: int) -> tuple[Array, float] | None:
     """The cut that halves the rows, if it leaves so many on each side."""
     cut = float(np.median(unit[:, axis]))
     above = np.count_nonzero(unit[:, axis] > cut)
-    return (axis, cut) if min(above, len(unit) - above) >= least else None
+    return (np.eye(unit.shape[1])[axis], cut) if min(above, len(unit) - above) >= least else None
 
 
 def _rectangle(allowed: Array, counts: Array) -> Array:
@@ -89,7 +103,7 @@ def weigh(log: Transitions) -> Evidence:
             return _rectangle(allowed.reshape(space.shape), counts.reshape(space.shape)).ravel()
         return allowed
 
-    axes, cuts = np.zeros(2**_DEPTH - 1, np.int64), np.ones(2**_DEPTH - 1)
+    normals, cuts = np.zeros((2**_DEPTH - 1, domain.states.dim)), np.ones(2**_DEPTH - 1)
     leaves, varies = [], False
     regions = [(0, np.arange(sample.n))]
     for node, rows in regions:  # it grows on the way
@@ -99,8 +113,8 @@ def weigh(log: Transitions) -> Evidence:
         if not found and depth < _BLIND_DEPTH:
             found = _middle(unit[rows], depth % domain.states.dim, 2 * _LEAST_ROWS * count)
         if found:
-            axes[node], cuts[node] = found
-            upper = unit[rows, found[0]] > found[1]
+            normals[node], cuts[node] = found
+            upper = unit[rows] @ found[0] > found[1]
             regions += [(2 * node + 1, rows[~upper]), (2 * node + 2, rows[upper])]
         else:
             leaves.append((depth, node + 1 - 2**depth, supported(rows)))
@@ -115,4 +129,4 @@ def weigh(log: Transitions) -> Evidence:
     if (allowed == allowed[0]).all():
         allowed = allowed[:1]
     inner = len(allowed) - 1
-    return Evidence(Support(domain, axes[:inner], cuts[:inner], allowed), uniform)
+    return Evidence(Support(domain, normals[:inner], cuts[:inner], allowed), uniform)

@@ -16,6 +16,7 @@ from distampi.spaces import Array, Discrete
 
 #: With few actions, a factor for each is cheap, and exact where the log is small.
 _FEW_ACTIONS = 4
+_CROWDED = 0.01
 
 
 class Logged:
@@ -50,12 +51,18 @@ class Logged:
         return int(self.sizes.sum())
 
     def check(self) -> None:
-        """Reading checked the rows. What is left is to say which actions have no evidence."""
-        if (
-            self.support is None
-            or not isinstance(self.domain.actions, Discrete)
-            or self.fold[1] > 1
-        ):
+        """Reading checked the rows. What is left is to say what they cannot support."""
+        if self.fold[1] > 1:
+            return
+        low, high = np.quantile(self.domain.states.to_unit(self._sample.states), [0.1, 0.9], axis=0)
+        if len(crowded := np.flatnonzero((high > low) & (high - low < _CROWDED))):
+            warnings.warn(
+                f"On the axes {crowded.tolist()}, most states of {self.name} lie within 1% of the "
+                "box, where the kernel cannot tell them apart. Take logarithms of heavy-tailed "
+                "columns, or give a `domain` with a narrower box.",
+                stacklevel=4,
+            )
+        if self.support is None or not isinstance(self.domain.actions, Discrete):
             return
         if len(missing := np.flatnonzero(~self.support.allowed.any(axis=0))):
             names = [self.log.labels[a] for a in missing] if self.log.labels else missing.tolist()

@@ -1,4 +1,4 @@
-"""Which turn's Q is the answer, by its policy's returns from the same starts."""
+"""Which turn's Q is the answer, by scores from the same starts, such as its policy's returns."""
 
 import math
 from dataclasses import dataclass, field

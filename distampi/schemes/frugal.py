@@ -250,7 +250,10 @@ class Frugal(Safe):
             if not state.learning:
                 self._tuner.learn(self.basis, fit)
             state.stale = state.learning
-            if self._steers and self._may_refine:
+            cliffs = state.ends and self.context.source.rows is None
+            if cliffs and self.evaluation.horizon == 1:  # they grow with Q, after the last study
+                self._tuner.weigh_noise(self.policy, fit.noise**2)
+            if (self._steers or cliffs) and self._may_refine:
                 state.coarse |= coarseness.misses_much(fit.noise, now)
                 state.fallback = fit.q
             self._climb(max(state.rung - 1, 0))
@@ -316,6 +319,7 @@ class Frugal(Safe):
         """Whether the level of Q is left to a last iteration of long rollouts."""
         state, method = self.state, self.context.method
         free = method.evaluation is None and not isinstance(self.backup, MirrorDescent)
+        free &= self.context.source.rows is None  # a log holds no long rollouts
         return free and not state.ends and self._long >= 6 and state.iteration < self.limit
 
     @property

@@ -28,7 +28,7 @@ from distampi.schemes.averaging import blend, joined_mean
 from distampi.schemes.base import Context, State
 from distampi.schemes.contest import Contest
 from distampi.schemes.safe import Safe
-from distampi.schemes.settling import Settling
+from distampi.schemes.settling import rms
 from distampi.solution import Status
 from distampi.spaces import Array, Box
 from distampi.tuning import coarseness
@@ -36,14 +36,17 @@ from distampi.tuning.tuner import Tuner
 
 #: The share of the horizon that one epoch's fits cover, and the most fits in one.
 _EPOCH, _MOST_FITS = 0.25, 16
-_MOST_EPOCHS = 24
+#: Once the epochs' moves stop shrinking, so many times larger ones count as settled. After so many
+#: more epochs a turn gives up.
+_ASTIR, _PATIENCE = 4, 6
 #: A fit that moves Q by less than this share of what it misses has used its rollouts up.
 _STILL = 0.05
 _EPISODES, _ANCHORS = 512, 16384
 #: The focused turns that are averaged. Each has other centres, and so other errors.
 _MEMBERS = 3
-#: The rollouts that set the level, and the weight that they leave to Q.
-_LEVELLERS, _LEFT = 256, 0.1
+#: The long rollouts that check a turn, the weight that they leave to Q, and the share of its spread
+#: by which they may differ from it.
+_CHECKS, _LEFT, _BELIED = 256, 0.1, 0.1
 
 
 @dataclass
@@ -55,6 +58,7 @@ class RefiningState(State):
     choices: dict[str, Any] = field(default_factory=dict)
     #: Whether the last fits missed much of Q. A smooth kernel would ring around that.
     rough: bool = True
+    least_steps: int = 1
     #: States that the turns' policies visited, and the centres of a turn that samples near them.
     anchors: Array | None = None
     centers: Array | None = None
@@ -62,8 +66,9 @@ class RefiningState(State):
     guide: QFunction | None = None
     epoch: int = 0
     fits: int = 0
-    #: The turn's finished epochs, and a running mean of their last iterates.
-    epochs: int = 0
+    #: Q at some pairs after the last epoch, how far each moved it, and a running mean of their Qs.
+    watched: Array | None = None
+    moves: list[float] = field(default_factory=list)
     mean: QFunction | None = None
     #: The results of the last focused turns.
     members: list[QFunction] = field(default_factory=list)
@@ -128,11 +133,11 @@ class Refining(Safe):
         """m, then the kernel for targets of that length, then the centres."""
         state, tuner, (_, source, _, seed) = self.state, self._tuner, self.context
         focused, policy = state.anchors is not None, self._studied
-        if not (source.rows or isinstance(self.backup, Minimax)):  # frozen players can cycle
-            count, horizon = coarseness.centers(source, self.n), 1 / (1 - self.domain.gamma)
+        if self._most_steps > 1:
+            count = coarseness.centers(source, self.n)
             reach = coarseness.steps_across(tuner.sketch, self.domain, count)
-            least = math.ceil(_EPOCH * horizon / _MOST_FITS)
-            tuner.choices.steps = int(np.clip(min(max(reach, least), horizon / 2), 1, 64))
+            least = 1 + (_EPOCH / (1 - self.domain.gamma) > _MOST_FITS)  # it halves the fits
+            tuner.choices.steps = min(max(reach, least, state.least_steps), self._most_steps)
         if not state.members:  # which must all have one kernel
             # Where centres crowd, only the roughest kernel tells them apart in float32. Along
             # continuous actions it would put every maximum on a centre.
@@ -148,19 +153,27 @@ class Refining(Safe):
     def advance(self, fit: Fit, change: Array, tally: Tally) -> None:
         state, steps, logged = self.state, self.evaluation.horizon, self.context.source.rows
         state.q, state.fits = self._levelled(fit, steps), state.fits + 1
-        due = min(_EPOCH / (1 - self.domain.gamma) / steps, _MOST_FITS) - 1e-6
-        if state.fits < due and (logged or np.abs(change).max() > _STILL * fit.noise):
+        wanted = _EPOCH / (1 - self.domain.gamma) / steps - 1e-6
+        if state.fits < min(wanted, _MOST_FITS) and (
+            logged or np.abs(change).max() > _STILL * fit.noise
+        ):
             return
         state.guide, state.epoch, state.fits = None, state.epoch + 1, 0
-        state.mean, state.epochs = blend(state.mean, state.q, 2 / 3), state.epochs + 1
+        state.mean = blend(state.mean, state.q, 2 / 3)
         now = state.q(*self._tuner.sketch.at(slice(2048))[:2])
         slack = fit.statistical_error if logged else fit.noise / 2
         if not state.turn:  # it only gives Q the shape that the next kernel is chosen for
             slack = max(slack, 0.1 * float(now.std()))
-        watched = now if logged else self._shape(now)
-        settled = self._settling.settled(watched, slack + self._rounding(now), 1)
-        state.settling = vars(self._settling)
-        if settled or state.epochs >= _MOST_EPOCHS:
+        watched, before = now if logged else self._shape(now), state.watched
+        share = min(_MOST_FITS / wanted, 1)  # a shorter epoch shows less of the way that is left
+        state.watched, slack = watched, share * slack + self._rounding(now)
+        if before is None:
+            return
+        state.moves = [*state.moves, rms(watched - before)]
+        # Changes of policy keep Q astir. It has settled if that is all that is left.
+        astir = len(state.moves) - 1 - int(np.argmin(state.moves))
+        settled = state.moves[-1] <= slack * (_ASTIR if astir else 1)
+        if settled or astir * share >= _PATIENCE:
             state.q = state.mean
             was_rough, state.rough = state.rough, coarseness.misses_much(fit.noise, now)
             # A Q that turns out to be smooth gets another turn, with any kernel.
@@ -171,44 +184,70 @@ class Refining(Safe):
 
     def _enter(self, settled: bool) -> None:
         """Offer a full-size turn's result as the answer."""
-        state, (method, _, pool, seed) = self.state, self.context
+        state, method = self.state, self.context.method
         if state.centers is not None and getattr(method.basis, "centers", None) is None:
             state.members = [*state.members[1 - _MEMBERS :], self.start]
             state.q = joined_mean(state.members)
-        self._set_level()
-        returns = None
+        gaps = None if self.context.source.rows else self._check()
+        scores: Array | None
         if self._steers:
-            steps = episodes.horizon(self.domain.gamma, 0.001)
-            samples = Pooled(pool, episodes.Episodes(seed, _EPISODES, self.policy, steps, _ANCHORS))
-            returns, visited = episodes.gather(samples)
-            self.extra_steps += samples.ledger.tally.steps
-            known = visited if state.anchors is None else np.vstack([state.anchors, visited])
-            rng = generator(seed, "anchors", state.turn)
-            state.anchors = rng.permutation(known)[: 2 * _ANCHORS]
-        goes_on = self._contest.enter(self.start, self.used, settled, returns, self._limits[1])
+            scores, ceiling = self._play(), self._limits[1]
+        else:
+            scores, ceiling = (None if gaps is None else -np.abs(gaps)), 0.0
+        goes_on = self._contest.enter(self.start, self.used, settled, scores, ceiling)
+        if goes_on and not self._steers:
+            goes_on = gaps is not None and self._lengthen(gaps)
         state.contest, state.finished = vars(self._contest), not goes_on
         if goes_on:
             self._begin_turn(0)
 
-    def _set_level(self) -> None:
-        """Where no episode ends, the horizon multiplies a fit's bias. Long rollouts have none."""
+    def _play(self) -> Array:
+        """The policy's returns. The next turn samples near the states that it visits."""
+        state, (*_, pool, seed) = self.state, self.context
+        steps = episodes.horizon(self.domain.gamma, 0.001)
+        samples = Pooled(pool, episodes.Episodes(seed, _EPISODES, self.policy, steps, _ANCHORS))
+        returns, visited = episodes.gather(samples)
+        self.extra_steps += samples.ledger.tally.steps
+        known = visited if state.anchors is None else np.vstack([state.anchors, visited])
+        state.anchors = generator(seed, "anchors", state.turn).permutation(known)[: 2 * _ANCHORS]
+        return returns
+
+    def _check(self) -> Array:
+        """What long rollouts earn beyond Q. Where no episode ends, they also set its level."""
         state, (_, source, _, seed) = self.state, self.context
-        if state.ends or not isinstance(source, Simulated):
-            return
-        pairs = self._tuner.sketch.at(slice(_LEVELLERS))
+        assert isinstance(source, Simulated)
+        pairs, policy = self._tuner.sketch.at(slice(_CHECKS)), replace(self.policy, limits=None)
         steps = episodes.horizon(self.domain.gamma, _LEFT)
-        policy = replace(self.policy, limits=None)
-        batch, tally = source.follow(pairs, generator(seed, "level", state.turn), policy, steps)
+        batch, tally = source.follow(pairs, generator(seed, "level"), policy, steps)
         gaps = with_targets(batch, policy, source.feasible).targets - policy.q(*pairs[:2])
+        self.extra_steps += tally.steps
+        if state.ends:
+            return gaps
         shift = float(gaps.mean()) / (1 - float(batch.discounts.mean()))
         state.level_error = float(gaps.std()) / math.sqrt(len(gaps)) / (1 - _LEFT)
-        self.extra_steps += tally.steps
         if abs(shift) > 2 * state.level_error:
             state.q = replace(self.start, offset=self.start.offset + shift)
+        return gaps - gaps.mean()
+
+    def _lengthen(self, gaps: Array) -> bool:
+        """Raise m if the rollouts belie Q. Say whether it did.
+
+        A fit overshoots beside a cliff, the policy stays there, and each fit adds that again.
+        """
+        spread, steps = self.at_probes(self.start).std(), int(self.evaluation.horizon)
+        if np.abs(gaps).mean() <= _BELIED * spread or steps >= self._most_steps:
+            return False
+        self.state.least_steps = 4 * steps
+        return True
+
+    @property
+    def _most_steps(self) -> int:
+        if self.context.source.rows or isinstance(self.backup, Minimax):  # frozen players can cycle
+            return 1
+        return int(np.clip(0.5 / (1 - self.domain.gamma), 1, 128))
 
     def _begin_turn(self, rung: int) -> None:
         state = self.state
         state.turn, state.rung, state.stale, self._built = state.turn + 1, rung, True, False
         state.guide, state.epoch, state.fits = None, state.epoch + 1, 0
-        state.mean, state.epochs, self._settling = None, 0, Settling()
-        state.settling = vars(self._settling)
+        state.mean, state.watched, state.moves = None, None, []

@@ -96,11 +96,16 @@ def backup(stored: dict[str, Any], reference: Any = None) -> Backup:
 def support(stored: dict[str, Any] | None, domain: Domain) -> Support | None:
     if stored is None:
         return None
-    axes, cuts, allowed = stored["axes"], stored["cuts"], stored["allowed"].astype(bool)
+    normals, cuts, allowed = stored["normals"], stored["cuts"], stored["allowed"].astype(bool)
     shaped = allowed.shape == (2 ** len(cuts).bit_length(), class_count(domain.actions))
-    if not (shaped and len(axes) == len(cuts) == len(allowed) - 1 and allowed.any(axis=1).all()):
+    if not (
+        shaped
+        and normals.shape == (len(cuts), domain.states.dim)
+        and len(cuts) == len(allowed) - 1
+        and allowed.any(axis=1).all()
+    ):
         raise StorageError("The stored support does not match its domain.")
-    return Support(domain, axes, cuts, allowed)
+    return Support(domain, normals, cuts, allowed)
 
 
 def _flatten(value: Any, path: str, arrays: dict[str, Array]) -> Any:
@@ -108,7 +113,11 @@ def _flatten(value: Any, path: str, arrays: dict[str, Array]) -> Any:
     if isinstance(value, QFunction):
         value = functions.describe(value)
     if isinstance(value, Support):
-        value = {"axes": value.axes, "cuts": value.cuts, "allowed": value.allowed.astype(np.uint8)}
+        value = {
+            "normals": value.normals,
+            "cuts": value.cuts,
+            "allowed": value.allowed.astype(np.uint8),
+        }
     if isinstance(value, np.ndarray):
         name = next((name for name, known in arrays.items() if known is value), path)
         arrays[name] = value

@@ -24,6 +24,7 @@ from distampi.tuning.rules import kernel_axes
 
 #: The preconditioner's samples for each centre, and the most blocks that they are cut into.
 _PILOT, _PILOT_BLOCKS = 6, 4
+_AMPLE = 24_000
 #: If they are all that a fit ever sees it takes so many times more, or up to so many products.
 _RECURRING, _CHEAP_GRAM = 5, 10**11
 
@@ -121,7 +122,9 @@ def build(
         )
     kernel, actions = split_kernel(method.kernel, domain, spec.action_centers or 0)
     centers = _centers(spec, kernel, source, seed)
-    count = max(_PILOT * len(centers), 2048) * (1 if source.shared else actions.size)
+    # Its cost grows like M³, so many centres get a large sample only if it saves long passes.
+    rows = np.clip(max(_AMPLE, method.n // 8), 2 * len(centers), _PILOT * len(centers))
+    count = max(int(rows), 2048) * (1 if source.shared else actions.size)
     # With the very pairs that are fitted, the preconditioner is the inverse itself.
     affordable = max(_RECURRING * count, _CHEAP_GRAM // len(centers) ** 2)
     own = source.recurring(affordable) if fixed else None

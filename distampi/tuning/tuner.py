@@ -140,10 +140,16 @@ class Tuner:
         choices.kernel = chosen.model_dump(mode="json")
         choices.ratio, choices.freedom = found.ratio, float(found.freedom)
         choices.at_ridge, choices.variance = found.ratio / self.sketch.n, found.error
-        if steps == 1 and self._twins:
-            noise = np.var(targets[:_TWINS] - self._targets(self._twins, policy)) / 2
-            choices.deterministic = bool(noise < _QUIET * found.error)
+        if steps == 1:
+            self.weigh_noise(policy, found.error)
         return spent
+
+    def weigh_noise(self, policy: Policy, variance: float) -> None:
+        """Judge how much of a one-step fit's squared residuals is the simulator's noise."""
+        if self._twins:
+            first = self._targets(self.sketch.at(slice(_TWINS)), policy)
+            noise = np.var(first - self._targets(self._twins, policy)) / 2
+            self.choices.deterministic = bool(noise < _QUIET * variance)
 
     def surprised_by(self, fit: Fit) -> bool:
         """Whether a fit met far more noise than λ was chosen for."""
