@@ -28,6 +28,10 @@ def columns(states, actions, following, rewards, terminated):
     return named
 
 
+def valley(n, rng):
+    return np.tile([-0.5, 0.0], (n, 1))
+
+
 def random_episodes(starts, rng):
     """Whole episodes of random actions, cut off after 100 steps, until there are enough rows."""
     steps = []
@@ -69,11 +73,9 @@ def from_rows(*rows):
 
 def hill():
     row = table("starts", "score", "its range", "seconds", "trees' score", "seconds", "speed-up")
-    from_rows(
-        *(part[:5000] for part in random_episodes(HILL.initial_states, np.random.default_rng(99)))
-    )
+    from_rows(*(part[:5000] for part in random_episodes(valley, np.random.default_rng(99))))
     for name, starts in {
-        "valley": HILL.initial_states,
+        "valley": valley,
         "anywhere": HILL.domain.states.sample,
     }.items():
         results = []

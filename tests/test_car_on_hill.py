@@ -43,7 +43,6 @@ def test_only_a_slow_arrival_at_the_top_wins():
     _, rewards, terminated = CAR.step(np.array(states), np.array([1, 1, 0, 1, 0]), None)
     assert rewards.tolist() == [1, -1, -1, 0, -1]
     assert terminated.tolist() == [True, True, True, False, True]
-    assert CAR.initial_states(2, None).tolist() == [[-0.5, 0]] * 2
     assert da.check(CAR).repeatable
 
 

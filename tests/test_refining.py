@@ -16,11 +16,18 @@ from toys import Bandit, literal, probes, solve
 class Counted:
     def __init__(self, inner):
         self.inner, self.domain, self.steps = inner, inner.domain, 0
-        self.initial_states = getattr(inner, "initial_states", None)
+
+    def initial_states(self, n, rng):
+        return self.inner.initial_states(n, rng)
 
     def step(self, states, actions, rng):
         self.steps += len(states)
         return self.inner.step(states, actions, rng)
+
+
+class FromTheValley(CarOnHill):
+    def initial_states(self, n, rng):
+        return rng.uniform([-0.6, -0.2], [-0.4, 0.2], (n, 2))
 
 
 class Slide:
@@ -52,7 +59,7 @@ class Swing:
 
 @pytest.fixture(scope="module")
 def hill():
-    problem = Counted(CarOnHill())
+    problem = Counted(FromTheValley())
     da.check(problem)
     checking, problem.steps = problem.steps, 0
     solution = solve(problem, da.AMPI(n=6000), cluster=da.Local(threads=1))
@@ -86,7 +93,7 @@ def test_slow_mixing_without_noise_reaches_the_exact_answer():
 
 def test_car_on_the_hill_is_solved_and_every_step_is_counted(hill):
     solution, steps = hill
-    assert CarOnHill().score(solution.act) > 0.3
+    assert da.evaluate_policy(FromTheValley(), solution, cluster=da.Local()).value > 0.33
     assert solution.simulator_steps == steps
     assert solution.history["simulator_steps"].to_pylist().count(0) > solution.history.num_rows / 2
 
@@ -121,7 +128,7 @@ def test_it_resumes_from_any_iteration(hill, tmp_path):
 
     for _ in range(100):
         try:
-            resumed = solve(CarOnHill(), da.AMPI(n=6000), out=tmp_path, callback=interrupt)
+            resumed = solve(FromTheValley(), da.AMPI(n=6000), out=tmp_path, callback=interrupt)
             break
         except KeyboardInterrupt:
             pass
@@ -142,7 +149,7 @@ def test_the_level_is_right_where_no_episode_ends():
     assert_allclose(predicted.mean(), returns.mean(), rtol=0.05)
 
 
-def entered(*means, noise=1.0, ceiling=np.inf):
+def entered(*means, noise=1.0, ceiling=1e9):
     """Which entry leads, and after how many the contest ends."""
     contest, rng = Contest(), np.random.default_rng(0)
     for entry, mean in enumerate(means, 1):
@@ -156,6 +163,7 @@ def test_a_focus_must_earn_its_place_by_returns():
     assert entered(10, 9, 8, 9, 20) == (1, 4)
     assert entered(10, 11, 12, 13, 11, 12, 20) == (4, 6)
     assert entered(100, 100, 200) == (1, 2)
+    assert entered(9.95, 9.96, 9, 9, 9, 10, 9, noise=0, ceiling=10) == (6, 6)
     assert entered(10, 20, noise=0, ceiling=10) == (1, 1)
 
 

@@ -27,7 +27,7 @@ class CarOnHill(Spec):
 
     The hill's height is p² + p for p < 0, and p/√(1 + 5p²) beyond. Action 0 pushes with the force
     −4 for 0.1 seconds, and action 1 with +4. Passing p = −1 or the speed ±3 pays −1; otherwise
-    passing p = 1 pays 1. Either ends the episode.
+    passing p = 1 pays 1. Either ends the episode. It may start anywhere, as in `score`.
     """
 
     kind: Literal["car_on_hill"] = "car_on_hill"
@@ -47,10 +47,6 @@ class CarOnHill(Spec):
         lost = (position < -_EDGE) | (np.abs(speed) > _TOP_SPEED)
         won = (position > _EDGE) & ~lost
         return following, won.astype(float) - lost, won | lost
-
-    def initial_states(self, n: int, rng: np.random.Generator) -> Array:
-        """At rest, at the bottom of the valley."""
-        return np.tile([-0.5, 0.0], (n, 1))
 
     def score(self, policy: Callable[[Array], Array]) -> float:
         """The mean discounted return of 100 moves, from a 17 × 17 grid of starts over the box.

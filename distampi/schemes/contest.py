@@ -33,17 +33,23 @@ class Contest:
     ) -> bool:
         """Take in a turn's result. Say whether another turn is worth its cost."""
         self.entries += 1
-        wins, tied = True, False
+        wins, tied, close = True, False, self.is_close(ceiling)
         if returns is not None and self.returns is not None:
             gains = returns - self.returns
             gain, doubt = float(gains.mean()), 2 * float(gains.std()) / math.sqrt(len(gains))
             slight = _SLIGHT * float(np.abs(returns).mean())
-            wins = gain > (max(doubt, slight / 10) if self.leader == 1 else 0)
+            wins = gain > (max(doubt, slight / 10) if self.leader == 1 and not close else 0)
             tied = abs(gain) + doubt < slight
         if wins:
             self.q, self.settled, self.returns, self.leader = q, settled, returns, self.entries
             chosen = {"evaluation", "kernel", "ridge", "basis"}
             self.settings = used.model_dump(mode="json", include=chosen, exclude_none=True)
-        if self.returns is None or tied or self.returns.mean() >= ceiling - 1e-6 * abs(ceiling):
+        if self.returns is None or self.returns.mean() >= ceiling - 1e-7 * abs(ceiling):
             return False
-        return self.entries < min(max(self.leader + _PATIENCE, _FEWEST), _MOST)
+        if self.is_close(ceiling):
+            return self.entries < _MOST
+        return not tied and self.entries < min(max(self.leader + _PATIENCE, _FEWEST), _MOST)
+
+    def is_close(self, ceiling: float) -> bool:
+        """Whether the leader falls short of the most that can be had by only a slight share."""
+        return self.returns is not None and self.returns.mean() > ceiling - _SLIGHT * abs(ceiling)

@@ -6,7 +6,7 @@ than any single one. Over a long horizon, a last iteration sets the level of Q.
 """
 
 import math
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,17 +17,15 @@ from distampi.bellman.policy import Policy
 from distampi.data.replay import Design, Replayed
 from distampi.data.simulated import Simulated
 from distampi.data.source import Fixed, Source, generator
-from distampi.evaluation import Evaluation, Rollout
+from distampi.evaluation import Evaluation
 from distampi.evaluation.level import Level
 from distampi.rkhs.actions import OneHot
 from distampi.rkhs.basis import Fit
 from distampi.rkhs.function import QFunction
 from distampi.runtime.pool import Pooled
+from distampi.schemes.acceleration import Accelerated, AcceleratedState
 from distampi.schemes.averaging import Average, blend
-from distampi.schemes.base import Context, Scheme, State
-from distampi.schemes.extrapolation import Extrapolation
-from distampi.schemes.refining import Refining
-from distampi.schemes.safe import Safe
+from distampi.schemes.base import Context
 from distampi.schemes.settling import Settling, half_life, rms
 from distampi.solution import Status
 from distampi.spaces import Array
@@ -36,37 +34,26 @@ from distampi.tuning.tuner import Tuner
 
 #: The fits that λ is chosen to suit together, on the top rung.
 _POOLED = 5
-#: Iterations without progress, after which the extrapolation's horizon is cut.
-_PATIENCE = 2
 _FEWEST_ROLLOUTS = 1024
-_LEAST_REFINING = 60
 
 
 @dataclass
-class FrugalState(State):
+class FrugalState(AcceleratedState):
     #: The rungs below the top: there are n / 8^rung samples. It is −1 before the first is chosen.
     rung: int = -1
     #: Whether it has yet to leave its first rung, on which the kernel is chosen.
     learning: bool = True
     #: Whether the settings must be revised before the next iteration.
     stale: bool = True
-    choices: dict[str, Any] = field(default_factory=dict)
     average: dict[str, Any] = field(default_factory=dict)
-    #: The share of the coarse correction that is used, and the record that it is held to.
-    damping: float = 1.0
-    least_change: float | None = None
-    stalls: int = 0
     #: The iterations on the top rung, and a running mean of how far their fits moved Q.
     averaged: int = 0
     typical_change: float = 0.0
     #: The long rollouts for the last iteration, once the averaging is over.
     rollouts: int = 0
-    #: Whether `Refining` takes over, and the last sound fit, from which it would.
-    coarse: bool = False
-    fallback: QFunction | None = None
 
 
-class Frugal(Safe):
+class Frugal(Accelerated):
     state: FrugalState
 
     def __init__(self, context: Context, stored: dict[str, Any]) -> None:
@@ -74,7 +61,6 @@ class Frugal(Safe):
         state, method = self.state, context.method
         self._tuner = Tuner(method, context.source, context.seed, state.choices)
         self._average = Average(**state.average)
-        self._extrapolation: Extrapolation | None = None
         self._built = self._was_fixed = False
         if not state.iteration:
             state.rung = self._lowest_rung()
@@ -102,11 +88,6 @@ class Frugal(Safe):
         )
 
     @property
-    def _steps(self) -> float:
-        assert self.used.evaluation is not None
-        return self.used.evaluation.horizon
-
-    @property
     def source(self) -> Source:
         _, source, _, seed = self.context
         replays = self._tuner.choices.exact and self.context.method.evaluation is None
@@ -117,24 +98,6 @@ class Frugal(Safe):
     @property
     def answer(self) -> Policy:
         return self.policy_of(self._average.mean or self.start)
-
-    @property
-    def _may_refine(self) -> bool:
-        """Whether m is free, there is time to start afresh, and it is a log or has little noise."""
-        state, choices, given = self.state, self._tuner.choices, self.context.method.evaluation
-        free = given is None or (isinstance(given, Rollout) and given.steps is None)
-        quiet = choices.deterministic or choices.exact or self.context.source.rows is not None
-        time = self.limit - state.iteration >= _LEAST_REFINING
-        return free and quiet and time and not isinstance(self.backup, MirrorDescent)
-
-    def successor(self) -> Scheme:
-        if not self.state.coarse:
-            return self
-        kept = {entry.name: getattr(self.state, entry.name) for entry in fields(State)}
-        fresh = {"q": self.state.fallback, "choices": self.state.choices, "settling": {}}
-        successor = Refining(self.context, kept | fresh | {"precision": "float32"})
-        successor.extra_steps = self.extra_steps
-        return successor
 
     def prepare(self) -> None:
         """Revise the settings if they are stale, and build their basis if it is not there."""
@@ -199,47 +162,6 @@ class Frugal(Safe):
             self._mind_average(proposal, fit, change)
         state.settling, state.average = vars(self._settling), vars(self._average)
         state.choices = vars(self._tuner.choices)
-
-    @property
-    def _extrapolates(self) -> bool:
-        return (
-            self.evaluation.horizon == 1 and self.state.damping > 0 and self._tuner.sketch.n > 500
-        )
-
-    @property
-    def _window(self) -> float:
-        """The iterations in which the optimisation error halves."""
-        gamma, damping = self.domain.gamma, self.state.damping
-        if self._extrapolates:
-            return half_life(gamma, 1 / (1 - gamma * damping))
-        return half_life(gamma, self._steps)
-
-    def _extrapolated(self, before: Policy, fit: Fit) -> QFunction:
-        if not self._extrapolates:
-            return self._levelled(fit, self.evaluation.horizon)
-        sketch, feasible = self._tuner.sketch, self.context.source.feasible
-        self._extrapolation = self._extrapolation or Extrapolation(self.basis, sketch, feasible)
-        return self._extrapolation(before, replace(before, q=fit.q), self.state.damping)
-
-    def _mind_progress(self, change: float, fit: Fit) -> None:
-        """The extrapolation can overshoot, cycle like policy iteration, or miss what is slow.
-
-        Then longer steps take over where those are safe. Elsewhere its horizon is cut.
-        """
-        state = self.state
-        if state.least_change is None or change < max(
-            state.least_change / 2, 4 * fit.statistical_error
-        ):
-            state.least_change, state.stalls, state.fallback = change, 0, fit.q
-            return
-        state.stalls += 1
-        wild = self._may_refine and change > 4 * state.least_change > 0
-        if state.stalls < _PATIENCE + 3 * self._window and not wild:
-            return
-        state.coarse = self._may_refine and state.fallback is not None
-        lost = 1 - self.domain.gamma * state.damping
-        state.damping = (1 - 4 * lost) / self.domain.gamma if lost < 0.04 else 0.0
-        state.least_change, state.stalls = None, 0
 
     def _mind_rung(self, fit: Fit) -> None:
         state, now = self.state, self.at_probes(self.start)

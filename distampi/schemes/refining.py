@@ -139,24 +139,30 @@ class Refining(Safe):
             least = 1 + (_EPOCH / (1 - self.domain.gamma) > _MOST_FITS)  # it halves the fits
             tuner.choices.steps = min(max(reach, least, state.least_steps), self._most_steps)
         if not state.members:  # which must all have one kernel
-            # Where centres crowd, only the roughest kernel tells them apart in float32. Along
-            # continuous actions it would put every maximum on a centre.
-            roughest = focused and not isinstance(self.domain.actions, Box)
-            smoothest = (0.5 if roughest else 1.5) if state.rough else math.inf
-            self.extra_steps += tuner.study(policy, smoothest)
+            self.extra_steps += tuner.study(policy, self._smoothest)
         state.choices, state.stale, state.centers = vars(tuner.choices), False, None
         if focused:
             basis = tuner.detailed(self.n, focused).basis
             rng = generator(seed, "centers", state.turn)
             state.centers = coarseness.where_missed(basis, tuner.sketch, policy, source, rng)
 
+    @property
+    def _smoothest(self) -> float:
+        """The largest ν that the turn may choose. A smoother kernel rings more around a cliff."""
+        if not self.state.rough:
+            return math.inf
+        if self.state.anchors is None:  # ringing that harms the policy will show in its returns
+            return 2.5 if self._steers else 1.5
+        # Where centres crowd, only the roughest kernel tells them apart in float32. Along
+        # continuous actions it would put every maximum on a centre.
+        return 1.5 if isinstance(self.domain.actions, Box) else 0.5
+
     def advance(self, fit: Fit, change: Array, tally: Tally) -> None:
         state, steps, logged = self.state, self.evaluation.horizon, self.context.source.rows
         state.q, state.fits = self._levelled(fit, steps), state.fits + 1
         wanted = _EPOCH / (1 - self.domain.gamma) / steps - 1e-6
-        if state.fits < min(wanted, _MOST_FITS) and (
-            logged or np.abs(change).max() > _STILL * fit.noise
-        ):
+        moving = logged or np.abs(change).max() > _STILL * fit.noise
+        if moving and state.fits < min(wanted, _MOST_FITS):
             return
         state.guide, state.epoch, state.fits = None, state.epoch + 1, 0
         state.mean = blend(state.mean, state.q, 2 / 3)
@@ -198,7 +204,9 @@ class Refining(Safe):
         if goes_on and not self._steers:
             goes_on = gaps is not None and self._lengthen(gaps)
         state.contest, state.finished = vars(self._contest), not goes_on
-        if goes_on:
+        if goes_on and state.centers is None and self._contest.is_close(ceiling):
+            state.anchors = None  # Q is flat where the policy goes, so only more epochs can help
+        elif goes_on:
             self._begin_turn(0)
 
     def _play(self) -> Array:

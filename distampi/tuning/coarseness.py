@@ -18,7 +18,7 @@ from distampi.tuning.costs import action_count
 
 _SAMPLES_EACH = 8
 #: A rollout should cross so many times the distance from a state to its nearest centre.
-_CROSSINGS = 4
+_CROSSINGS = 12
 
 
 def misses_much(noise: float, values: Array) -> bool:
