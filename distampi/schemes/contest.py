@@ -29,16 +29,25 @@ class Contest:
     leader: int = 0
 
     def enter(
-        self, q: QFunction, used: AMPI, settled: bool, returns: Array | None, ceiling: float
+        self,
+        q: QFunction,
+        used: AMPI,
+        settled: bool,
+        returns: Array | None,
+        ceiling: float,
+        flat: bool = False,
     ) -> bool:
-        """Take in a turn's result. Say whether another turn is worth its cost."""
+        """Take in a turn's result. Say whether another turn is worth its cost.
+
+        With `flat`, Q says that the `ceiling` can be had, so that any shortfall counts.
+        """
         self.entries += 1
-        wins, tied, close = True, False, self.is_close(ceiling)
+        wins, tied = True, False
         if returns is not None and self.returns is not None:
             gains = returns - self.returns
             gain, doubt = float(gains.mean()), 2 * float(gains.std()) / math.sqrt(len(gains))
             slight = _SLIGHT * float(np.abs(returns).mean())
-            wins = gain > (max(doubt, slight / 10) if self.leader == 1 and not close else 0)
+            wins = gain > (max(doubt, slight / 10) if self.leader == 1 and not flat else 0)
             tied = abs(gain) + doubt < slight
         if wins:
             self.q, self.settled, self.returns, self.leader = q, settled, returns, self.entries
@@ -46,10 +55,5 @@ class Contest:
             self.settings = used.model_dump(mode="json", include=chosen, exclude_none=True)
         if self.returns is None or self.returns.mean() >= ceiling - 1e-7 * abs(ceiling):
             return False
-        if self.is_close(ceiling):
-            return self.entries < _MOST
-        return not tied and self.entries < min(max(self.leader + _PATIENCE, _FEWEST), _MOST)
-
-    def is_close(self, ceiling: float) -> bool:
-        """Whether the leader falls short of the most that can be had by only a slight share."""
-        return self.returns is not None and self.returns.mean() > ceiling - _SLIGHT * abs(ceiling)
+        last = _MOST if flat else min(max(self.leader + _PATIENCE, _FEWEST), _MOST)
+        return (flat or not tied) and self.entries < last

@@ -15,7 +15,7 @@ import numpy as np
 from distampi.batch import Tally
 from distampi.bellman.backups import Minimax
 from distampi.bellman.policy import Policy
-from distampi.bellman.rollouts import with_targets
+from distampi.bellman.rollouts import values, with_targets
 from distampi.data import episodes
 from distampi.data.replay import Design, Guide, Replayed
 from distampi.data.simulated import Simulated
@@ -47,6 +47,9 @@ _MEMBERS = 3
 #: The long rollouts that check a turn, the weight that they leave to Q, and the share of its spread
 #: by which they may differ from it.
 _CHECKS, _LEFT, _BELIED = 256, 0.1, 0.1
+#: Within this share of its limit Q counts as flat, and each turn then has a share of the centres,
+#: and longer length scales than the last.
+_FLAT, _SMOOTHED, _STRETCH = 0.01, 1 / 8, 1.6
 
 
 @dataclass
@@ -59,6 +62,8 @@ class RefiningState(State):
     #: Whether the last fits missed much of Q. A smooth kernel would ring around that.
     rough: bool = True
     least_steps: int = 1
+    #: Whether Q is at its limit where the policy goes. There, detail is nothing but ringing.
+    flat: bool = False
     #: States that the turns' policies visited, and the centres of a turn that samples near them.
     anchors: Array | None = None
     centers: Array | None = None
@@ -125,7 +130,8 @@ class Refining(Safe):
             self.extra_steps += self._tuner.tally.steps
             if state.stale:
                 self._choose()
-            self.adopt(self._tuner.detailed(self.n, state.anchors is not None), state.centers)
+            focused, share = state.anchors is not None, _SMOOTHED if state.flat else 1
+            self.adopt(self._tuner.detailed(self.n, focused, share), state.centers)
             self._built = True
         state.guide = state.guide or state.q
 
@@ -138,7 +144,9 @@ class Refining(Safe):
             reach = coarseness.steps_across(tuner.sketch, self.domain, count)
             least = 1 + (_EPOCH / (1 - self.domain.gamma) > _MOST_FITS)  # it halves the fits
             tuner.choices.steps = min(max(reach, least, state.least_steps), self._most_steps)
-        if not state.members:  # which must all have one kernel
+        if state.flat:
+            tuner.stretch(_STRETCH)
+        elif not state.members:  # which must all have one kernel
             self.extra_steps += tuner.study(policy, self._smoothest)
         state.choices, state.stale, state.centers = vars(tuner.choices), False, None
         if focused:
@@ -200,22 +208,25 @@ class Refining(Safe):
             scores, ceiling = self._play(), self._limits[1]
         else:
             scores, ceiling = (None if gaps is None else -np.abs(gaps)), 0.0
-        goes_on = self._contest.enter(self.start, self.used, settled, scores, ceiling)
+        goes_on = self._contest.enter(self.start, self.used, settled, scores, ceiling, state.flat)
         if goes_on and not self._steers:
             goes_on = gaps is not None and self._lengthen(gaps)
         state.contest, state.finished = vars(self._contest), not goes_on
-        if goes_on and state.centers is None and self._contest.is_close(ceiling):
-            state.anchors = None  # Q is flat where the policy goes, so only more epochs can help
-        elif goes_on:
+        if goes_on:
             self._begin_turn(0)
 
     def _play(self) -> Array:
         """The policy's returns. The next turn samples near the states that it visits."""
-        state, (*_, pool, seed) = self.state, self.context
+        state, (_, source, pool, seed) = self.state, self.context
         steps = episodes.horizon(self.domain.gamma, 0.001)
         samples = Pooled(pool, episodes.Episodes(seed, _EPISODES, self.policy, steps, _ANCHORS))
         returns, visited = episodes.gather(samples)
         self.extra_steps += samples.ledger.tally.steps
+        if not state.contest:  # a focus would show nothing where Q is flat at its limit
+            expected = np.median(values(self.policy, visited, source.feasible(visited)))
+            state.flat = bool(expected >= self._limits[1] - _FLAT * abs(self._limits[1]))
+        if state.flat:
+            return returns
         known = visited if state.anchors is None else np.vstack([state.anchors, visited])
         state.anchors = generator(seed, "anchors", state.turn).permutation(known)[: 2 * _ANCHORS]
         return returns

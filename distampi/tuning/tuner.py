@@ -144,6 +144,12 @@ class Tuner:
             self.weigh_noise(policy, found.error)
         return spent
 
+    def stretch(self, factor: float) -> None:
+        """Make the length scales longer, if they were left out."""
+        if getattr(self._method.kernel, "lengthscale", None) is None:
+            longer = np.round(factor * np.asarray(self.kernel.lengthscale), 3)
+            self.choices.kernel = self.kernel.replace(lengthscale=longer).model_dump(mode="json")
+
     def weigh_noise(self, policy: Policy, variance: float) -> None:
         """Judge how much of a one-step fit's squared residuals is the simulator's noise."""
         if self._twins:
@@ -168,12 +174,14 @@ class Tuner:
         blocks = max(1, np.sum(shares > 10 * basis.ridge) / 2) if continuous else len(shares)
         choices.freedom, choices.at_ridge = float(basis.freedom / blocks), basis.ridge
 
-    def detailed(self, n: int, focused: bool) -> AMPI:
-        """Settings with the finest basis that n samples allow. Only centres can follow a focus."""
+    def detailed(self, n: int, focused: bool, share: float = 1) -> AMPI:
+        """Settings with this share of the centres that n allows. A grid cannot follow a focus."""
         method = self._method
         if focused and not (method.basis or needs_grid(method)):
             method = method.replace(basis=Nystrom())
-        return self._settings(method, n, _FINER, coarseness.centers(self._source, n))
+        return self._settings(
+            method, n, _FINER, math.ceil(share * coarseness.centers(self._source, n))
+        )
 
     def settings(self, n: int, pooled: int) -> AMPI:
         """Complete settings for fits to n samples each, of which `pooled` will be averaged."""
