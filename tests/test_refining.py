@@ -9,7 +9,7 @@ from distampi import truth
 from distampi.data.replay import Design, Guide, Replayed
 from distampi.data.simulated import Simulated
 from distampi.problems import CarOnHill, Manufactured
-from distampi.schemes.contest import Contest
+from distampi.schemes.contest import Contest, Goal
 from toys import Bandit, literal, probes, solve
 
 
@@ -149,12 +149,12 @@ def test_the_level_is_right_where_no_episode_ends():
     assert_allclose(predicted.mean(), returns.mean(), rtol=0.05)
 
 
-def entered(*means, noise=1.0, ceiling=1e9, flat=False):
+def entered(*means, noise=1.0, ceiling=1e9, flat=False, origin=0.0):
     """Which entry leads, and after how many the contest ends."""
     contest, rng = Contest(), np.random.default_rng(0)
     for entry, mean in enumerate(means, 1):
         returns = mean + noise * rng.standard_normal(400)
-        if not contest.enter(entry, literal(), True, returns, ceiling, flat):
+        if not contest.enter(entry, literal(), True, returns, Goal(ceiling, flat, origin)):
             break
     return contest.q, entry
 
@@ -162,6 +162,7 @@ def entered(*means, noise=1.0, ceiling=1e9, flat=False):
 def test_a_focus_must_earn_its_place_by_returns():
     assert entered(10, 9, 8, 9, 20) == (1, 4)
     assert entered(10, 11, 12, 13, 11, 12, 20) == (4, 6)
+    assert entered(1010, 1011, 1012, 1013, 1011, 1012, origin=1000) == (4, 6)
     assert entered(100, 100, 200) == (1, 2)
     assert entered(9.95, 9.96, 9, 9, 9, 10, 9, noise=0, ceiling=10, flat=True) == (6, 6)
     assert entered(10, 20, noise=0, ceiling=10) == (1, 1)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,14 @@ from distampi.spaces import Array
 _FEWEST, _MOST, _PATIENCE = 4, 8, 2
 #: A smaller share of the returns is not worth another turn.
 _SLIGHT = 0.01
+
+
+class Goal(NamedTuple):
+    #: The most that the rewards allow, and whether Q expects that, so that any shortfall counts.
+    ceiling: float
+    flat: bool = False
+    #: What the size of a return is measured from.
+    origin: float = 0.0
 
 
 @dataclass
@@ -29,24 +37,16 @@ class Contest:
     leader: int = 0
 
     def enter(
-        self,
-        q: QFunction,
-        used: AMPI,
-        settled: bool,
-        returns: Array | None,
-        ceiling: float,
-        flat: bool = False,
+        self, q: QFunction, used: AMPI, settled: bool, returns: Array | None, goal: Goal
     ) -> bool:
-        """Take in a turn's result. Say whether another turn is worth its cost.
-
-        With `flat`, Q says that the `ceiling` can be had, so that any shortfall counts.
-        """
+        """Take in a turn's result. Say whether another turn is worth its cost."""
+        ceiling, flat, origin = goal
         self.entries += 1
         wins, tied = True, False
         if returns is not None and self.returns is not None:
             gains = returns - self.returns
             gain, doubt = float(gains.mean()), 2 * float(gains.std()) / math.sqrt(len(gains))
-            slight = _SLIGHT * float(np.abs(returns).mean())
+            slight = _SLIGHT * float(np.abs(returns - origin).mean())
             wins = gain > (max(doubt, slight / 10) if self.leader == 1 and not flat else 0)
             tied = abs(gain) + doubt < slight
         if wins:

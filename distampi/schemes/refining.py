@@ -26,7 +26,7 @@ from distampi.rkhs.function import QFunction
 from distampi.runtime.pool import Pooled
 from distampi.schemes.averaging import blend, joined_mean
 from distampi.schemes.base import Context, State
-from distampi.schemes.contest import Contest
+from distampi.schemes.contest import Contest, Goal
 from distampi.schemes.safe import Safe
 from distampi.schemes.settling import rms
 from distampi.solution import Status
@@ -47,8 +47,8 @@ _MEMBERS = 3
 #: The long rollouts that check a turn, the weight that they leave to Q, and the share of its spread
 #: by which they may differ from it.
 _CHECKS, _LEFT, _BELIED = 256, 0.1, 0.1
-#: Within this share of its limit Q counts as flat, and each turn then has a share of the centres,
-#: and longer length scales than the last.
+#: Q is flat within this share of its range from its limit. Each turn then has a share of the
+#: centres, and longer length scales than the last.
 _FLAT, _SMOOTHED, _STRETCH = 0.01, 1 / 8, 1.6
 
 
@@ -62,7 +62,7 @@ class RefiningState(State):
     #: Whether the last fits missed much of Q. A smooth kernel would ring around that.
     rough: bool = True
     least_steps: int = 1
-    #: Whether Q is at its limit where the policy goes. There, detail is nothing but ringing.
+    #: Whether Q is at its limit where episodes start. There, detail is nothing but ringing.
     flat: bool = False
     #: States that the turns' policies visited, and the centres of a turn that samples near them.
     anchors: Array | None = None
@@ -208,7 +208,11 @@ class Refining(Safe):
             scores, ceiling = self._play(), self._limits[1]
         else:
             scores, ceiling = (None if gaps is None else -np.abs(gaps)), 0.0
-        goes_on = self._contest.enter(self.start, self.used, settled, scores, ceiling, state.flat)
+        # Where no episode ends, a constant in the rewards must change nothing.
+        endless = self._steers and not state.ends
+        origin = state.rewards[1] / (1 - self.domain.gamma) if endless else 0.0
+        goal = Goal(ceiling, state.flat, origin)
+        goes_on = self._contest.enter(self.start, self.used, settled, scores, goal)
         if goes_on and not self._steers:
             goes_on = gaps is not None and self._lengthen(gaps)
         state.contest, state.finished = vars(self._contest), not goes_on
@@ -223,8 +227,10 @@ class Refining(Safe):
         returns, visited = episodes.gather(samples)
         self.extra_steps += samples.ledger.tally.steps
         if not state.contest:  # a focus would show nothing where Q is flat at its limit
-            expected = np.median(values(self.policy, visited, source.feasible(visited)))
-            state.flat = bool(expected >= self._limits[1] - _FLAT * abs(self._limits[1]))
+            assert isinstance(source, Simulated)
+            starts = source.simulator.states(64, generator(seed, "starts"), "initial_states")
+            expected = np.median(values(self.policy, starts, source.feasible(starts)))
+            state.flat = bool(self._limits[1] - expected <= _FLAT * np.ptp(self._limits))
         if state.flat:
             return returns
         known = visited if state.anchors is None else np.vstack([state.anchors, visited])
