@@ -151,22 +151,16 @@ def _from_log(
 
 def _covered(source: Logged, backup: Given) -> float:
     """The share of the policy's choices that have evidence, and lead to states that have some."""
-    sample, box, space = (
-        source.log.sample.at(slice(16384)),
-        source.domain.states,
-        source.domain.actions,
-    )
+    sample = source.log.sample.at(slice(16384))
+    box, space = source.domain.states, source.domain.actions
     if isinstance(space, Box):
-        probs = np.eye(class_count(space))[
-            classes(space, given.actions_within(backup, space, sample.states))
-        ]
+        chosen = classes(space, given.actions_within(backup, space, sample.states))
+        probs = np.eye(class_count(space))[chosen]
     else:
         probs = given.probabilities(backup, space, sample.states, None)
-    known = (
-        float(np.sum(probs * source.support.mask(sample.states))) / sample.n
-        if source.support
-        else 1.0
-    )
+    known = 1.0
+    if source.support:
+        known = float(np.sum(probs * source.support.mask(sample.states))) / sample.n
     agrees = probs[np.arange(sample.n), classes(space, sample.actions)]
     leaves = (sample.discounts > 0) & ~box.among(sample.next_states, sample.states)
     covered = known * (1 - float(agrees @ leaves) / max(float(agrees.sum()), 1e-300))

@@ -7,7 +7,6 @@ from typing import Any, Self
 import numpy as np
 
 from distampi.batch import Batch, Tally
-from distampi.bellman.rollouts import unmasked
 from distampi.data.source import Draw, Fixed, Labelling, generator
 from distampi.logs.evidence import weigh
 from distampi.logs.transitions import Transitions
@@ -141,7 +140,7 @@ class _Shards:
         if self.counts[block] < batch.n:
             rng = generator(self.seed, "rows", self.iteration, shard)
             batch = batch.at(rng.choice(batch.n, self.counts[block], replace=False, shuffle=False))
-        return self.labelling(batch, unmasked, self.iteration, block), _tally(source, batch)
+        return self.labelling(batch, source.feasible, self.iteration, block), _tally(source, batch)
 
     def describe(self, block: int) -> str:
         return f"shard {self.shards[block]} of the log, in iteration {self.iteration + 1}"
@@ -156,7 +155,9 @@ class _Sampled(Fixed):
 
     def load(self, source: Logged, block: int) -> tuple[Batch, Tally]:
         batch = super().load(source, block)[0]
-        return self._labelling(batch, unmasked, self._iteration, block), _tally(source, batch)
+        return self._labelling(batch, source.feasible, self._iteration, block), _tally(
+            source, batch
+        )
 
     def describe(self, block: int) -> str:
         return f"block {block} of the log's sample, in iteration {self._iteration + 1}"

@@ -95,7 +95,7 @@ class Tuner:
         """These rows of the sketch, simulated once more. A log cannot do that."""
         if not isinstance(self._source, Simulated):
             return None
-        twins, tally = self._source.follow(Batch(*(part[rows] for part in self.sketch[:2])), rng)
+        twins, tally = self._source.follow(self.sketch.at(rows), rng)
         self.tally += tally
         return twins
 
