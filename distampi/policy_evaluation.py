@@ -3,7 +3,7 @@
 import math
 import warnings
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from distampi.ampi import solve
 from distampi.bellman import given
 from distampi.bellman.backups import Given
 from distampi.bellman.policy import Policy
+from distampi.bellman.rollouts import unmasked
 from distampi.bellman.support import class_count, classes
 from distampi.data.episodes import Episodes, gather, horizon
 from distampi.data.simulated import Simulated
@@ -22,7 +23,7 @@ from distampi.method import AMPI
 from distampi.runtime.clusters import Local, Ray
 from distampi.runtime.pool import Pooled, open_pool
 from distampi.solution import Solution
-from distampi.spaces import Array, Box, Domain
+from distampi.spaces import Array, Box
 from distampi.tuning.building import zero_q
 
 #: A log is cut into so many parts, and Student's t with one less degree of freedom has this 97.5%.
@@ -70,7 +71,7 @@ def evaluate_policy(
     if not isinstance(method, AMPI | None) or (method and method.backup):
         raise SettingsError("evaluate_policy takes as its method an AMPI(...) with no backup.")
     data = Logged(source) if isinstance(source, Transitions) else Simulated(source)
-    backup = Given(reference=_as_function(policy, data.domain))
+    backup = Given(reference=_as_function(policy, data))
     if isinstance(data, Logged):
         method = (method or AMPI(n=max(data.rows, 2))).replace(backup=backup)
         return _from_log(data, method, starts, seed, cluster)
@@ -86,12 +87,14 @@ def evaluate_policy(
     return PolicyValue(mean, error, (mean - 1.96 * error, mean + 1.96 * error), 1.0, solution)
 
 
-def _as_function(policy: Any, domain: Domain) -> Any:
+def _as_function(policy: Any, source: Logged | Simulated) -> Any:
     if not isinstance(policy, Solution):
         if callable(policy):
             return policy
         raise SettingsError(f"policy must be a Solution or a function of states; got {policy!r}.")
-    return _Drawn(policy) if isinstance(domain.actions, Box) else policy.probabilities
+    if source.masked and policy.feasible is unmasked:  # as a log's solution, which knows no mask
+        policy = replace(policy, feasible=source.feasible)
+    return _Drawn(policy) if isinstance(source.domain.actions, Box) else policy.probabilities
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import distampi as da
 from distampi import cli, truth
 from distampi.problems import CarOnHill, Manufactured
-from toys import ROOT, Drift, columns_of, iterates, literal, log_of, probes, solve
+from toys import ROOT, Bandit, Drift, columns_of, iterates, literal, log_of, probes, solve
 
 SMOOTH = {"dim": 1, "gamma": 0.5, "noise": 0.05, "spread": 0.1, "level": 1}
 
@@ -181,6 +181,25 @@ def test_heavy_tails_are_pointed_out():
     table["state_1"] = np.random.default_rng(0).lognormal(0, 3, 1000)
     with pytest.warns(UserWarning, match=r"axes \[1\].*logarithms"):
         solve(da.read_transitions(table, 0.8))
+
+
+@pytest.mark.filterwarnings("ignore:.*too few rows")
+@pytest.mark.parametrize(
+    ("allowed", "played"),
+    [([True, False, True], 0), ([False, False, True], 2)],
+    ids=["with evidence", "without"],
+)
+def test_a_logs_solution_plays_only_what_a_simulator_allows(allowed, played):
+    class Masked(Bandit):
+        def feasible(self, states):
+            return np.tile(allowed, (len(states), 1))
+
+    rewards = [-3, -1, -5]  # the last is never logged, and the guess at it is the highest Q
+    log = log_of(Bandit(rewards, ends=True), 2000, lambda s, rng: rng.integers(2, size=len(s)))
+    solution, problem = solve(log), Masked(rewards, ends=True)
+    found = da.diagnose(problem, solution, samples=10_000, cluster=da.Local())
+    assert found.policy_return == rewards[played]
+    assert da.evaluate_policy(problem, solution, cluster=da.Local()).value == rewards[played]
 
 
 def test_a_rare_action_counts_if_the_log_has_enough_of_it():

@@ -129,7 +129,7 @@ class Policy:
         if isinstance(backup, Given):
             return backup(rows, given.probabilities(backup, features.space, states, mask))
         if self.support:
-            mask = self.support.mask(states)
+            mask = self.support.mask(states, mask)
         if isinstance(backup, Minimax):
             payoffs = rows.reshape(len(rows), *features.space.shape)
             return backup(payoffs if mask is None else dominated(payoffs, mask))

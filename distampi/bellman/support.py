@@ -37,14 +37,18 @@ class Support:
     cuts: Array
     allowed: Array
 
-    def mask(self, states: Array) -> Array:
-        """(n, classes): which of them the log supports at each state."""
+    def mask(self, states: Array, feasible: Array | None = None) -> Array:
+        """(n, classes): which of the feasible ones the log supports; or all, if it has none."""
         node = np.zeros(len(states), np.int64)
         unit = self.domain.states.to_unit(states) if len(self.cuts) else states
         for _ in range(len(self.cuts).bit_length()):
             heights = np.einsum("nd,nd->n", unit, self.normals.take(node, axis=0))
             node = 2 * node + 1 + (heights > self.cuts[node])
-        return self.allowed[node - len(self.cuts)]
+        supported = self.allowed[node - len(self.cuts)]
+        if feasible is None:
+            return supported
+        both = supported & feasible
+        return np.where(both.any(axis=1, keepdims=True), both, feasible)
 
 
 def on_nodes(mask: Array, nodes: Nodes) -> Array:
