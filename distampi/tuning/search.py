@@ -6,17 +6,16 @@ gives it for every λ, so a kernel costs one trial.
 """
 
 import math
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from distampi import machine
 from distampi.batch import Batch
 from distampi.rkhs.features import KernelFeatures
 from distampi.rkhs.kernels import Gaussian, Kernel, Matern
 from distampi.spaces import Array, Box, Domain
+from distampi.tuning.designs import Designs
 
 _RIDGES = np.geomspace(1e-12, 1, 49)
 #: The range of length scales. An axis at the top is as good as ignored.
@@ -37,8 +36,8 @@ class Trial(NamedTuple):
     ratio: float
     #: The degrees of freedom for one action, at that λ.
     freedom: float
-    #: The fit's mean squared slope along each axis of the unit cube.
-    slopes: Array
+    #: The fit at that λ, as a function of points.
+    fit: Callable[[Array], Array]
 
 
 class Search:
@@ -59,26 +58,24 @@ class Search:
             ]
             self._groups = [np.flatnonzero(index == action) for action in common]
         self._n = sample.n
+        self._designs: dict[Kernel, Designs] = {}
         self.size = max(2, min(24 * self._box.dim + 40, 200, len(self._groups[0]) // 4))
 
-    def trial(self, kernel: Kernel, targets: Array) -> Trial:
-        features = KernelFeatures(self._box, kernel, self._points[: self.size])
-        spectrum, vectors = np.linalg.eigh(features.matrix(features.centers))
-        whiten = (vectors / np.sqrt(np.abs(spectrum) + 1e-300))[:, spectrum > 1e-13 * spectrum[-1]]
-        y = (targets - targets.mean()) / targets.std()
+    def trial(self, kernel: Kernel, targets: Array, expected: float = 0.0) -> Trial:
+        """`expected` is a similar kernel's ratio. If it is large enough, the quick way is tried."""
+        if kernel not in self._designs:
+            features = KernelFeatures(self._box, kernel, self._points[: self.size])
+            self._designs[kernel] = Designs(features, self._points, self._groups)
+        designs = self._designs[kernel]
+        if expected > 4 * designs.floor:
+            found = self._trial(designs, targets, quick=True)
+            if found.ratio > 2 * designs.floor:  # so the next λ down was tried too
+                return found
+        return self._trial(designs, targets, quick=False)
 
-        def moments_of(rows: Array) -> tuple[Array, Array]:
-            design = features.matrix(self._points[rows]) @ whiten
-            return design.T @ design, y[rows] @ design
-
-        parts = []
-        with ThreadPoolExecutor(min(machine.cores(), 8)) as threads:
-            pieces = [threads.map(moments_of, np.array_split(rows, 4)) for rows in self._groups]
-            for piece in pieces:
-                gram, moment = map(sum, zip(*piece, strict=True))
-                seen, rotation = np.linalg.eigh(gram)
-                parts.append((np.maximum(seen, 1e-300), rotation, moment @ rotation))
-        seen, moments = (np.concatenate([part[k] for part in parts]) for k in (0, 2))
+    def _trial(self, designs: Designs, targets: Array, *, quick: bool) -> Trial:
+        kernel, y = designs.features.kernel, (targets - targets.mean()) / targets.std()
+        seen, moments = designs.project(y, quick=quick)
         count, total = sum(map(len, self._groups)), sum(y[rows] @ y[rows] for rows in self._groups)
         ratios = self._n * _RIDGES[:, None]
         kept, explained = seen / (seen + ratios), moments**2 / (seen + ratios)
@@ -89,26 +86,22 @@ class Search:
         losses = surprise + np.log1p(seen / ratios).sum(axis=1)
         # Where a few rare events make up the targets, each could get a bump of its own by luck.
         losses[:-1][freedom[:-1] > len(y) ** 2 / np.sum(y**4)] = np.inf
+        losses[:-1][quick & (ratios[:-1, 0] < designs.floor)] = np.inf
         likeliest = int(losses.argmin())
         ratio, error = float(ratios[likeliest, 0]), float(errors[likeliest] * targets.var())
-        weights = np.stack([whiten @ (turn @ (moment / (s + ratio))) for s, turn, moment in parts])
+        weights = designs.weights(moments / (seen + ratio), quick=quick)
         each = freedom[likeliest] / len(self._groups)
         # With every centre in use, what is left is detail that they cannot show. A rough kernel
         # finds it once it has more; the Gaussian never does.
         blind = (
             kernel.smoothness == math.inf and each > 0.6 * self.size and errors[likeliest] > 1e-8
         )
-        return Trial(
-            kernel,
-            float(losses[likeliest]) + _BLIND * blind,
-            error,
-            ratio,
-            each,
-            self._slopes(features, weights),
-        )
+        loss = float(losses[likeliest]) + _BLIND * blind
+        return Trial(kernel, loss, error, ratio, each, designs.features.evaluator(weights))
 
-    def _slopes(self, features: KernelFeatures, weights: Array) -> Array:
-        evaluate, some = features.evaluator(weights), self._points[-256:]
+    def _slopes(self, evaluate: Callable[[Array], Array]) -> Array:
+        """The mean squared slope along each axis of the unit cube."""
+        some = self._points[-256:]
         steps = 0.01 * np.diag(self._box.width)
         return np.array([np.mean((evaluate(some + h) - evaluate(some - h)) ** 2) for h in steps])
 
@@ -121,20 +114,20 @@ class Search:
         """
         trials: dict[Kernel, Trial] = {}
 
-        def attempt(kernel: Kernel) -> Trial:
+        def attempt(kernel: Kernel, expected: float = 0.0) -> Trial:
             if kernel not in trials:
-                trials[kernel] = self.trial(kernel, targets)
+                trials[kernel] = self.trial(kernel, targets, expected)
             return trials[kernel]
 
         best, moved = attempt(start), True
         if orders and best.loss > _BLIND / 2:
             best = attempt(Matern(nu=2.5, lengthscale=start.lengthscale))
+        moves = list(self._moves(best, scales, orders))
         while moved and len(trials) < _MOST_TRIALS:
             moved = False
-            moves = list(self._moves(best, scales, orders))
             for move in range(len(moves)):
                 while len(trials) < _MOST_TRIALS:  # go on for as long as this move pays
-                    found = attempt(moves[move])
+                    found = attempt(moves[move], best.ratio)
                     margin = max(_MARGIN, 0.05 * best.freedom)
                     if found.kernel.smoothness > best.kernel.smoothness:
                         margin += caution
@@ -142,15 +135,22 @@ class Search:
                         break
                     best, moved = found, True
                     moves = list(self._moves(best, scales, orders))
+                    self._keep(best.kernel, *moves)
+        self._keep(best.kernel, *moves)
         return best
+
+    def _keep(self, *kernels: Kernel) -> None:
+        """The next search starts where this one ends, so it meets only those kernels again."""
+        self._designs = {k: self._designs[k] for k in kernels if k in self._designs}
 
     def _moves(self, at: Trial, scales: bool, orders: list[float]) -> Iterator[Kernel]:
         """The neighbours of a kernel, the most promising first. Their number never changes."""
         lengths, nu = at.kernel.lengthscales(self._box.dim), at.kernel.smoothness
         if scales:
             if self._box.dim > 1:  # in proportion to the distance over which the fit changes
-                even = np.maximum(at.slopes / (at.slopes.max() or 1), 1e-6) ** -0.5
-                yield _scaled(at.kernel, even * lengths[at.slopes.argmax()])
+                slopes = self._slopes(at.fit)
+                even = np.maximum(slopes / (slopes.max() or 1), 1e-6) ** -0.5
+                yield _scaled(at.kernel, even * lengths[slopes.argmax()])
             yield from (_scaled(at.kernel, factor * lengths) for factor in (0.6, 1 / 0.6))
         if orders:
             for step in (1, -1):
