@@ -140,7 +140,7 @@ def _from_log(
     values = np.atleast_1d(solution.value(starts))
     same = {name: solution.settings[name] for name in ("kernel", "ridge", "basis")}
     parts = []
-    for part in (source.part(k, _FOLDS) for k in range(_FOLDS)):
+    for part in (source.part(k, _FOLDS, seed) for k in range(_FOLDS)):
         fitted = solve(part, method.replace(n=part.rows, **same), seed=seed, cluster=cluster)
         parts.append(fitted.value(starts).mean())
     error = math.sqrt(np.var(parts, ddof=1) / _FOLDS + sampled * values.var() / len(values))

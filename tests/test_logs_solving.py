@@ -11,6 +11,8 @@ from typer.testing import CliRunner
 
 import distampi as da
 from distampi import cli, truth
+from distampi.logs.sampling import SAMPLE
+from distampi.logs.source import Logged
 from distampi.problems import CarOnHill, Manufactured
 from toys import ROOT, Bandit, Drift, columns_of, iterates, literal, log_of, probes, solve
 
@@ -58,6 +60,15 @@ def test_a_smaller_n_takes_other_rows_each_time(tmp_path):
     first, second = (da.read_transitions(tmp_path / "rollouts" / f"00000{k}") for k in (1, 2))
     assert first.n == second.n == len(set(first.sample.rewards)) == 3000
     assert 800 < len(set(first.sample.rewards) & set(second.sample.rewards)) < 1200
+
+
+def test_the_parts_of_a_log_share_out_its_rows_and_know_their_own():
+    log = log_of(Drift(), 5001)
+    parts = [Logged(log).part(k, 3, seed=1) for k in range(3)]
+    states = np.vstack([part.recurring(log.n).states for part in parts])
+    assert_array_equal(np.sort(states[:, 0]), np.sort(log.sample.states[:, 0]))
+    # Here a part has as many rows as the log's sample, but they are other rows.
+    assert Logged(log_of(Bandit([0]), 2 * SAMPLE)).part(0, 2, seed=1).recurring(10**9) is None
 
 
 def test_a_long_log_climbs_the_ladder():

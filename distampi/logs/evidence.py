@@ -7,13 +7,16 @@ keeps the actions that it has seen enough of.
 
 import math
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from distampi.bellman.support import Support, class_count, classes
+from distampi.compiling import compiled, reads, writes
 from distampi.logs.transitions import Transitions
 from distampi.spaces import Array, Joint
 
+#: `_CUTS` must be a power of two.
 _DEPTH, _CUTS, _SLANTS, _LEAST_ROWS = 12, 32, 4, 16
 #: Down to here it also cuts where no single cut shows anything, as on a chessboard.
 _BLIND_DEPTH = 4
@@ -29,6 +32,9 @@ class Evidence(NamedTuple):
     uniform: bool
 
 
+_WEIGHED: WeakKeyDictionary[Transitions, Evidence] = WeakKeyDictionary()
+
+
 def _likelihood(counts: Array) -> Array:
     """The log likelihood of counts under their own shares, along the last axis."""
     total = np.maximum(counts.sum(axis=-1, keepdims=True), 1)
@@ -41,30 +47,42 @@ def _directions(unit: Array, taken: Array, whole: Array) -> Array:
     common = common[: np.count_nonzero(whole) - 1]
     if dim == 1 or len(taken) < 8 * dim:
         return np.eye(dim)
-    centred = unit - unit.mean(axis=0)
+    centred = unit - np.einsum("nd->d", unit) / len(unit)  # `mean` is slow on narrow arrays
     slants = np.linalg.lstsq(centred.T @ centred, centred.T @ (taken[:, None] == common))[0]
     return np.vstack([np.eye(dim), slants.T])
 
 
+@compiled(reads("f8", 2), reads("f8", 2), reads("i8", 1), writes("i8", 3))
+def _count(heights: Array, cuts: Array, taken: Array, out: Array) -> None:
+    """For each direction, count the rows of each class between one cut and the next."""
+    for k in range(len(heights)):
+        for i in range(len(taken)):
+            height, cell, step = heights[k, i], 0, _CUTS // 2
+            while step:  # a bisection without branches, which random heights would mispredict
+                cell += step * (cuts[k, cell + step - 1] < height)
+                step //= 2
+            out[k, cell, taken[i]] += 1
+
+
 def _best_cut(unit: Array, taken: Array, count: int) -> tuple[Array, float] | None:
     """The plane across which the actions differ most, if chance does not explain it."""
-    whole, best = np.bincount(taken, minlength=count), None
-    record = (np.count_nonzero(whole) - 1) * math.log(len(taken)) / 2 + 7
-    for index, normal in enumerate(_directions(unit, taken, whole)):
-        column = unit @ normal
-        cuts = np.quantile(column[:4096], np.arange(1, _CUTS) / _CUTS, method="lower")
-        cells = np.searchsorted(cuts, column) * count + taken
-        below = (
-            np.bincount(cells, minlength=_CUTS * count).reshape(_CUTS, count).cumsum(axis=0)[:-1]
-        )
-        rows = below.sum(axis=1)
-        scores = _likelihood(below) + _likelihood(whole - below) - _likelihood(whole)
-        if index >= unit.shape[1]:  # a slant was fitted, and leaves thin wedges: it must do better
-            scores = 0.7 * (scores - unit.shape[1])
-        scores[np.minimum(rows, len(taken) - rows) < _LEAST_ROWS] = -np.inf
-        if scores.max() > record:
-            record, best = scores.max(), (normal, float(cuts[scores.argmax()]) + 1e-12)
-    return best
+    (n, dim), whole = unit.shape, np.bincount(taken, minlength=count)
+    normals = _directions(unit, taken, whole)
+    heights = normals @ unit.T
+    ranked = np.sort(heights[:, :4096])
+    cuts = ranked.take(np.arange(1, _CUTS) * (ranked.shape[1] - 1) // _CUTS, axis=1)
+    cells = np.zeros((len(normals), _CUTS, count), np.int64)
+    _count(heights, cuts, taken, cells)
+    below = cells.cumsum(axis=1)[:, :-1]
+    rows = below.sum(axis=2)
+    scores = _likelihood(below) + _likelihood(whole - below) - _likelihood(whole)
+    # A slant was fitted, and leaves thin wedges: it must do better.
+    scores[dim:] = 0.7 * (scores[dim:] - dim)
+    scores[np.minimum(rows, n - rows) < _LEAST_ROWS] = -np.inf
+    best = np.unravel_index(scores.argmax(), scores.shape)
+    if scores[best] <= (np.count_nonzero(whole) - 1) * math.log(n) / 2 + 7:
+        return None
+    return normals[best[0]], float(cuts[best]) + 1e-12
 
 
 def _middle(unit: Array, axis: int, least: int) -> tuple[Array, float] | None:
@@ -88,7 +106,13 @@ def _rectangle(allowed: Array, counts: Array) -> Array:
 
 
 def weigh(log: Transitions) -> Evidence:
-    """From the log's sample."""
+    """From the log's sample, once for each log."""
+    if log not in _WEIGHED:
+        _WEIGHED[log] = _grow(log)
+    return _WEIGHED[log]
+
+
+def _grow(log: Transitions) -> Evidence:
     domain, sample = log.domain, log.sample
     unit, space = domain.states.to_unit(sample.states), domain.actions
     taken, count = classes(space, sample.actions), class_count(space)
@@ -107,15 +131,15 @@ def weigh(log: Transitions) -> Evidence:
     leaves, varies = [], False
     regions = [(0, np.arange(sample.n))]
     for node, rows in regions:  # it grows on the way
-        depth = (node + 1).bit_length() - 1
-        found = _best_cut(unit[rows], taken[rows], count) if depth < _DEPTH else None
+        depth, points = (node + 1).bit_length() - 1, unit.take(rows, axis=0)
+        found = _best_cut(points, taken[rows], count) if depth < _DEPTH else None
         varies |= found is not None
         if not found and depth < _BLIND_DEPTH:
-            found = _middle(unit[rows], depth % domain.states.dim, 2 * _LEAST_ROWS * count)
+            found = _middle(points, depth % domain.states.dim, 2 * _LEAST_ROWS * count)
         if found:
             normals[node], cuts[node] = found
-            upper = unit[rows] @ found[0] > found[1]
-            regions += [(2 * node + 1, rows[~upper]), (2 * node + 2, rows[upper])]
+            upper = points @ found[0] > found[1]
+            regions += [(2 * node + 1, rows.compress(~upper)), (2 * node + 2, rows.compress(upper))]
         else:
             leaves.append((depth, node + 1 - 2**depth, supported(rows)))
     deepest = leaves[-1][0]

@@ -23,7 +23,7 @@ class _Reservoir:
         keys = self._rng.random(len(columns[0]))
         chosen = np.flatnonzero(keys < self._bar)
         self._keys.append(keys[chosen])
-        self._columns.append([column[chosen] for column in columns])
+        self._columns.append([column.take(chosen, axis=0) for column in columns])
         self._held += len(chosen)
         if self._held > 2 * self.size:
             keys = np.concatenate(self._keys)
@@ -32,7 +32,8 @@ class _Reservoir:
             self._keys, self._columns, self._held = [keys[chosen]], [self._at(chosen)], len(chosen)
 
     def _at(self, rows: Array) -> list[Array]:
-        return [np.concatenate(parts)[rows] for parts in zip(*self._columns, strict=True)]
+        columns = map(np.concatenate, zip(*self._columns, strict=True))
+        return [column.take(rows, axis=0) for column in columns]  # far faster than indexing
 
     def result(self) -> list[Array]:
         return self._at(np.argsort(np.concatenate(self._keys))[: self.size])

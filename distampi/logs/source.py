@@ -26,7 +26,7 @@ class Logged:
     def __init__(self, log: Transitions) -> None:
         self.log, self.name, self.domain = log, log.name, log.domain
         self.fingerprint, self.fold = log.fingerprint, (0, 1)
-        self._sample = log.sample
+        self._sample, self._seed = log.sample, 0
         self.support, even = weigh(log)
         self.shared = even and getattr(log.domain.actions, "n", 0) > _FEW_ACTIONS
 
@@ -34,10 +34,10 @@ class Logged:
         """Workers have no use for the sample."""
         return vars(self) | {"_sample": None}
 
-    def part(self, k: int, count: int) -> Self:
+    def part(self, k: int, count: int, seed: int) -> Self:
         """One of `count` random parts, which have no row in common."""
         other = type(self).__new__(type(self))
-        vars(other).update(vars(self), fold=(k, count))
+        vars(other).update(vars(self), fold=(k, count), _seed=seed)
         return other
 
     @property
@@ -48,6 +48,13 @@ class Logged:
     @property
     def rows(self) -> int:
         return int(self.sizes.sum())
+
+    def read(self, shard: int) -> Batch:
+        """Its own rows of a shard."""
+        batch, (k, count) = self.log.read(shard), self.fold
+        if count == 1:
+            return batch
+        return batch.at(generator(self._seed, "folds", block=shard).permutation(batch.n)[k::count])
 
     def check(self) -> None:
         """Reading checked the rows. What is left is to say what they cannot support."""
@@ -80,8 +87,12 @@ class Logged:
         return self._sample.at(rows)
 
     def recurring(self, most: int) -> Batch | None:
-        whole = self._sample.n == self.rows <= most
-        return Batch(*self._sample[:2]) if whole else None
+        if self._sample.n < self.log.n or self.rows > most:
+            return None
+        if self.fold[1] == 1:
+            return Batch(*self._sample[:2])
+        pairs = (self.read(shard)[:2] for shard in range(len(self.sizes)))
+        return Batch(*map(np.concatenate, zip(*pairs, strict=True)))
 
     def transitions(self, n: int, rng: np.random.Generator) -> tuple[Batch, Tally]:
         low, high = self.log.reward_bounds
@@ -131,12 +142,8 @@ class _Shards:
         return int(self.counts[:blocks].sum())
 
     def load(self, source: Logged, block: int) -> tuple[Batch, Tally]:
-        shard, (k, parts) = int(self.shards[block]), source.fold
-        batch = source.log.read(shard)
-        if parts > 1:
-            batch = batch.at(
-                generator(self.seed, "folds", block=shard).permutation(batch.n)[k::parts]
-            )
+        shard = int(self.shards[block])
+        batch = source.read(shard)
         if self.counts[block] < batch.n:
             rng = generator(self.seed, "rows", self.iteration, shard)
             batch = batch.at(rng.choice(batch.n, self.counts[block], replace=False, shuffle=False))
@@ -155,9 +162,8 @@ class _Sampled(Fixed):
 
     def load(self, source: Logged, block: int) -> tuple[Batch, Tally]:
         batch = super().load(source, block)[0]
-        return self._labelling(batch, source.feasible, self._iteration, block), _tally(
-            source, batch
-        )
+        labelled = self._labelling(batch, source.feasible, self._iteration, block)
+        return labelled, _tally(source, batch)
 
     def describe(self, block: int) -> str:
         return f"block {block} of the log's sample, in iteration {self._iteration + 1}"
