@@ -43,7 +43,7 @@ def test_the_matern_profile_equals_scikit_learn_for_any_nu(nu):
 @awkward_sizes
 def test_fused_evaluation_equals_the_dense_product(kernel, precision, box, n, m):
     rng = np.random.default_rng(1)
-    states, centers, weights = box.sample(n, rng), box.sample(m, rng), rng.normal(size=(3, m))
+    states, centers, weights = box.sample(n, rng), box.sample(m, rng), rng.normal(size=(5, m))
     values = KernelFeatures(box, kernel, centers, precision).evaluator(weights)(states)
     expected = reference.gram(box, kernel, states, centers) @ weights.T
     assert_allclose(values, expected, rtol=0, atol=TOLERANCE[precision] * np.sqrt(m))

@@ -16,6 +16,9 @@ from distampi.rkhs.features import KernelFeatures, Mix
 from distampi.rkhs.kernels import Kernel
 from distampi.spaces import Array, Box, Discrete, Joint
 
+#: The actions whose kernel values stay in the cache.
+_CHUNK = 4096
+
 
 @dataclass(frozen=True)
 class OneHot:
@@ -66,8 +69,12 @@ class ActionAxis:
 
     def __call__(self, actions: Array) -> Array:
         """ψ at an array of numbers, on a new last axis."""
-        values = self.features.matrix(np.ascontiguousarray(actions).reshape(-1, 1))
-        return (values @ self.transform).reshape(*actions.shape, len(self.shares))
+        column = np.ascontiguousarray(actions).reshape(-1, 1)
+        out = np.empty((len(column), len(self.shares)))
+        for start in range(0, len(column), _CHUNK):
+            part = slice(start, start + _CHUNK)
+            np.matmul(self.features.transposed(column[part]).T, self.transform, out=out[part])
+        return out.reshape(*actions.shape, len(self.shares))
 
 
 @dataclass(frozen=True, eq=False)

@@ -152,10 +152,16 @@ class KernelFeatures:
         self._loops.matrix(self.embed(states), self._columns, out)
         return out
 
+    def transposed(self, states: Array) -> Array:
+        """The (M, n) transpose of `matrix`. Its vectors run along states, for very few centres."""
+        out, columns = np.empty((self.size, len(states))), self.embed(states).T
+        self._loops.matrix(self.embed(self.centers), fused.padded(columns, self.precision), out)
+        return out
+
     def evaluator(self, weights: Array) -> Callable[[Array], Array]:
         if gpu := devices.gpu():
             return gpu.evaluator(self, weights)
-        laid_out = fused.padded(weights, self.precision)
+        laid_out = fused.padded(weights, self.precision, staggered=True)
 
         def evaluate(states: Array) -> Array:
             out = np.empty((len(states), len(weights)))
@@ -173,8 +179,10 @@ class KernelFeatures:
 class _KernelSweep:
     def __init__(self, features: KernelFeatures, weights: Array, columns: int) -> None:
         self._features = features
-        self._weights = fused.padded(weights, features.precision)
-        self._partial = fused.padded(np.zeros((columns, *weights.shape[1:])), features.precision)
+        self._weights, self._partial = (
+            fused.padded(array, features.precision, staggered=True)
+            for array in (weights, np.zeros((columns, *weights.shape[1:])))
+        )
         self._sums = np.zeros(self._partial.shape)
 
     def add(self, states: Array, mix: Mix, targets: Array) -> Array:

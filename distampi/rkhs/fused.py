@@ -9,17 +9,21 @@ from numba.extending import register_jitable
 
 from distampi.compiling import Compiled, compiled, reads, writes
 from distampi.rkhs import kernels, lanes, tiles
-from distampi.rkhs.tiles import ROWS, STRIDE, dot, fill, scatter
+from distampi.rkhs.tiles import GROUP, ROWS, STRIDE, dot, dots, fill, mixed_dot, scatter
 from distampi.spaces import Array
 
 #: Rows summed in the working precision before their sum moves into float64.
 _FLUSH = 128
 
 
-def padded(array: Array, dtype: Any) -> Array:
-    """A copy on a cache line, its last axis filled up with zeros to whole turns of a loop."""
+def padded(array: Array, dtype: Any, *, staggered: bool = False) -> Array:
+    """A copy on a cache line, its last axis filled up with zeros to whole turns of a loop.
+
+    `staggered` makes their number odd, or rows that are read together may evict each other.
+    """
     itemsize = np.dtype(dtype).itemsize
-    length = -(-array.shape[-1] * itemsize // STRIDE) * STRIDE // itemsize
+    turns = -(-array.shape[-1] * itemsize // STRIDE)
+    length = (turns | staggered) * STRIDE // itemsize
     count = math.prod(array.shape[:-1]) * length
     raw = np.zeros(count + 64 // itemsize, dtype)
     start = -raw.ctypes.data % 64 // itemsize
@@ -82,17 +86,21 @@ def _evaluate(profile: str, dtype: str) -> Compiled:
     def kernel_values(points: Array, centers: Array, weights: Array, out: Array) -> None:
         """out = K @ weights.T"""
         tile, rows = _scratch(centers)
-        dots = np.empty(ROWS)
+        found = np.empty((len(weights), ROWS))
+        grouped = len(weights) // GROUP * GROUP
         for start in range(0, len(points), ROWS):
             count = min(ROWS, len(points) - start)
             for r in range(count):
                 for axis in range(points.shape[1]):
                     rows[r, axis] = points[start + r, axis]
             fill(tile, rows, centers, profile)
-            for j in range(len(weights)):
-                dot(tile, weights[j], dots)
-                for r in range(count):
-                    out[start + r, j] = dots[r]
+            for j in range(0, grouped, GROUP):
+                dots(tile, weights[j:], found[j:])
+            for j in range(grouped, len(weights)):
+                dot(tile, weights[j], found[j])
+            for r in range(count):
+                for j in range(len(weights)):
+                    out[start + r, j] = found[j, r]
 
     return kernel_values
 
@@ -120,7 +128,8 @@ def _sweep(profile: str, dtype: str) -> Compiled:
         len(weights) only take the second step. `partial` is zero before and after.
         """
         tile, rows = _scratch(centers)
-        dots, factors = np.empty(ROWS), np.empty(ROWS, points.dtype)
+        width = mix.shape[1]
+        fitted, factors = np.empty(ROWS), np.zeros((width, ROWS), points.dtype)
         start = pending = 0
         while start < len(order):
             block, count = first[order[start]], 0
@@ -130,22 +139,30 @@ def _sweep(profile: str, dtype: str) -> Compiled:
                 count += 1
             fill(tile, rows, centers, profile)
             for c in range(len(weights)):
-                for j in range(mix.shape[1]):
-                    dot(tile, weights[c, block + j], dots)
+                if width == 1:
+                    dot(tile, weights[c, block], fitted)
                     for r in range(count):
-                        residuals[c, order[start + r]] -= mix[order[start + r], j] * dots[r]
+                        fitted[r] *= mix[order[start + r], 0]
+                else:
+                    for r in range(count):
+                        for j in range(width):
+                            factors[j, r] = mix[order[start + r], j]
+                    mixed_dot(tile, factors, weights[c, block:], fitted)
+                for r in range(count):
+                    residuals[c, order[start + r]] -= fitted[r]
             for c in range(len(residuals)):
-                for j in range(mix.shape[1]):
-                    for r in range(ROWS):
-                        i = order[start + min(r, count - 1)]
-                        factors[r] = residuals[c, i] * mix[i, j] if r < count else 0.0
-                    scatter(tile, factors, partial[c, block + j])
+                for r in range(ROWS):
+                    i = order[start + min(r, count - 1)]
+                    residual = residuals[c, i] if r < count else 0.0
+                    for j in range(width):
+                        factors[j, r] = residual * mix[i, j]
+                scatter(tile, factors, partial[c, block:])
             start += count
             pending += count
             if pending >= _FLUSH or start == len(order) or first[order[start]] != block:
                 pending = 0
                 for c in range(len(residuals)):
-                    for j in range(block, block + mix.shape[1]):
+                    for j in range(block, block + width):
                         source, target = partial[c, j], sums[c, j]
                         for m in range(len(target)):
                             target[m] += source[m]

@@ -1,4 +1,4 @@
-"""The three vector loops on a tile: a few rows of the kernel matrix, small enough to stay in cache.
+"""The vector loops on a tile: a few rows of the kernel matrix, small enough to stay in cache.
 
 Each is a numba intrinsic. The Python loops over `ROWS` unroll while code is generated, so the
 rows share every load and their long chains of arithmetic overlap.
@@ -14,17 +14,20 @@ from distampi.rkhs import kernels
 from distampi.rkhs.lanes import VECTOR_BYTES, Memory, loop
 
 ROWS = 4
-#: The bytes of each row that one turn of a loop handles: as many vectors as the registers hold.
-STRIDE = VECTOR_BYTES * (4 if VECTOR_BYTES == 64 else 2)
+#: The vectors for each row that the registers hold.
+GROUP = 4 if VECTOR_BYTES == 64 else 2
+#: The bytes of each row that one turn of a loop handles.
+STRIDE = VECTOR_BYTES * GROUP
 
 
-def _generator(emit: Callable[..., None]) -> Any:
-    """numba's code generator for an intrinsic whose first three arguments are arrays."""
+def _generator(emit: Callable[..., None], stride: int = STRIDE) -> Any:
+    """numba's code generator for an intrinsic on arrays, which may be followed by a literal."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        width = STRIDE * 8 // signature.args[0].dtype.bitwidth
-        pairs = zip(signature.args[:3], values[:3], strict=True)
-        emit(builder, *(Memory(context, builder, kind, value, width) for kind, value in pairs))
+        width = stride * 8 // signature.args[0].dtype.bitwidth
+        pairs = zip(signature.args, values, strict=True)
+        arrays = [(kind, value) for kind, value in pairs if isinstance(kind, types.Array)]
+        emit(builder, *(Memory(context, builder, *array, width) for array in arrays))
         return context.get_dummy_value()
 
     return generate
@@ -65,12 +68,49 @@ def dot(builder: Any, tile: Memory, weights: Memory, out: Memory) -> None:
         out.put(r, total.get().total())
 
 
+@intrinsic
+def dots(_: Any, tile: Any, weights: Any, out: Any) -> Any:
+    """out[j] = tile @ weights[j] for the first `GROUP` weights, which share the tile's loads."""
+
+    def emit(builder: Any, tile: Memory, weights: Memory, out: Memory) -> None:
+        sums = {(j, r): tile.accumulator() for j in range(GROUP) for r in range(ROWS)}
+        with loop(builder, tile.shape[1], tile.vector.count) as m:
+            rows, each = [tile[r, m] for r in range(ROWS)], [weights[j, m] for j in range(GROUP)]
+            for (j, r), total in sums.items():
+                total.add(rows[r] * each[j])
+        for place, total in sums.items():
+            out.put(place, total.get().total())
+
+    return types.void(tile, weights, out), _generator(emit, VECTOR_BYTES)
+
+
+@intrinsic
+def mixed_dot(_: Any, tile: Any, mix: Any, weights: Any, out: Any) -> Any:
+    """out[r] = tile[r] · Σⱼ mix[j, r]·weights[j], in float64."""
+
+    def emit(builder: Any, tile: Memory, mix: Memory, weights: Memory, out: Memory) -> None:
+        sums = [tile.accumulator() for _ in range(ROWS)]
+        with loop(builder, tile.shape[1], tile.vector.count) as m:
+            blends = [tile.accumulator() for _ in range(ROWS)]
+            with loop(builder, mix.shape[0]) as j:
+                weight = weights[j, m]
+                for r, blend in enumerate(blends):
+                    blend.add(weight * mix.broadcast(j, r))
+            for r, (total, blend) in enumerate(zip(sums, blends, strict=True)):
+                total.add(tile[r, m] * blend.get())
+        for r, total in enumerate(sums):
+            out.put(r, total.get().total())
+
+    return types.void(tile, mix, weights, out), _generator(emit)
+
+
 @_vector_loop
 def scatter(builder: Any, tile: Memory, factors: Memory, out: Memory) -> None:
     """out += factors @ tile."""
-    each = [factors.broadcast(r) for r in range(ROWS)]
     with loop(builder, tile.shape[1], tile.vector.count) as m:
-        total = out[m]
-        for r, factor in enumerate(each):
-            total = total + tile[r, m] * factor
-        out[m] = total
+        rows = [tile[r, m] for r in range(ROWS)]
+        with loop(builder, factors.shape[0]) as j:
+            total = out[j, m]
+            for r, row in enumerate(rows):
+                total = total + row * factors.broadcast(j, r)
+            out[j, m] = total
