@@ -1,15 +1,14 @@
-"""FALKON's preconditioner: a Cholesky factor of C + λP, with C estimated from a small sample."""
+"""FALKON's preconditioner: the inverse of C + λP, with C estimated from a small sample."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from distampi.batch import Batch, Samples
-from distampi.rkhs import devices
+from distampi.batch import Samples
 from distampi.rkhs.actions import ActionFeatures, OneHot
-from distampi.rkhs.dense import Dense
+from distampi.rkhs.dense import active_dense
 from distampi.rkhs.features import KernelFeatures
+from distampi.rkhs.gram import grams
 from distampi.spaces import Array
 
 #: In float32, δ·‖w‖² joins the penalty. Without it, the solver would chase rounding errors into
@@ -18,52 +17,14 @@ FLOAT32_FLOOR = 2e-12
 _EPSILON = float(np.finfo(np.float64).eps)
 #: In float64, so much per centre joins K's diagonal, which rounding may have left indefinite.
 JITTER = 8 * _EPSILON
-_CHUNK = 1024
-
-
-def share_groups(shares: Array, ridge: float) -> list[Array]:
-    """The action features that can use one factor: those whose E ψ² is about the same."""
-    level = np.round(2 * np.log2(np.maximum(shares, ridge / 4)))
-    return [np.flatnonzero(level == value) for value in np.unique(level)]
-
-
-def _dense() -> Dense:
-    return gpu.dense if (gpu := devices.gpu()) else Dense()
-
-
-def _grams(
-    batches: Iterable[Batch],
-    features: KernelFeatures,
-    unwhiten: Array | None,
-    by_action: OneHot | None,
-) -> tuple[Array, ...]:
-    """Σ φφᵀ over all rows, or over those of each action; whitened if `unwhiten` is given."""
-    dense = _dense()
-
-    def sums() -> list[Any]:
-        grams: list[Any] = [0.0] * (by_action.size if by_action else 1)
-        transform = None if unwhiten is None else dense.xp.asarray(unwhiten)
-        for batch in batches:
-            for j in range(len(grams)):
-                states = batch.states
-                if by_action:
-                    states = states[by_action.space.index(batch.actions) == j]
-                for start in range(0, len(states), chunk := max(_CHUNK, features.size)):
-                    rows = dense.matrix(features, states[start : start + chunk])
-                    if transform is not None:
-                        rows = rows @ transform
-                    grams[j] += rows.T @ rows
-        return grams
-
-    with dense.summing():  # the matrices of `sums` are gone when it ends
-        return tuple(dense.to_host(dense.xp.asarray(gram)) for gram in sums())
 
 
 class Preconditioner:
-    """One factor for each group of action features that see the same states.
+    """The inverse of C + λK + δI in float32, where δ marks what that precision can resolve.
 
-    In float32 it is the factor of C + λK + δI, where δ marks what that precision can resolve. In
-    float64 the features are first whitened by K's own factor, which stays accurate for any λ.
+    In float64 the features are first whitened by K's own factor, which stays accurate for any λ.
+    Finite actions get one Cholesky factor, or one each if they see different states. The features
+    of a box of actions each have their own multiple of C, and share one eigendecomposition.
     """
 
     def __init__(
@@ -76,59 +37,86 @@ class Preconditioner:
         shared: bool,
     ) -> None:
         """With `shared`, actions are uniform whatever the state, so all rows serve them all."""
-        self._dense, self._ridge = _dense(), ridge
-        exact, whitened = features.widened(), features.precision == "float64"
-        with self._dense.factoring():
-            lower, unwhiten = self._whitening(exact) if whitened else (None, None)
-
-        by_action = actions if isinstance(actions, OneHot) and not shared else None
-        grams = sample.sum(_grams, exact, unwhiten, by_action)
-        if by_action:
-            blocks = [(np.array([j]), gram, 1.0) for j, gram in enumerate(grams)]
-        else:
-            shares = actions.shares
-            blocks = [(js, grams[0], shares[js].mean()) for js in share_groups(shares, ridge)]
-
+        self._dense, self._ridge, self._features = active_dense(), ridge, features.widened()
         self.dimension = self.freedom = 0.0
-        with self._dense.factoring():
-            penalty = self._dense.xp.eye(exact.size, order="F") if whitened else self._kernel(exact)
-            self._factors = [
-                (members, self._factor(penalty, lower, gram, share / sample.n, len(members)))
-                for members, gram, share in blocks
-            ]
-            del penalty, lower  # so that a GPU gets their memory back
+        self._factors: list[Any] = []
+        with self._dense.factoring(features.size):
+            lower, unwhiten = self._whitening() if features.precision == "float64" else (None, None)
+        by_action = actions if isinstance(actions, OneHot) and not shared else None
+        sums = sample.sum(grams, self._features, unwhiten, by_action)
+        del unwhiten
+        with self._dense.factoring(features.size):
+            if isinstance(actions, OneHot):
+                members = actions.size // len(sums)
+                for gram in sums:
+                    self._factor(self._own(gram, 1 / (members * sample.n)), lower, members)
+            else:
+                self._decompose(self._own(sums[0], 1 / sample.n), lower, actions.shares)
+            del lower  # so that a GPU gets its memory back
 
-    def _kernel(self, features: KernelFeatures) -> Any:
+    def _own(self, gram: Array, scale: float) -> Any:
+        """A multiple of a Gram matrix that may be overwritten: a lower triangle in column order."""
+        matrix = self._dense.xp.asarray(np.require(gram, requirements="W")).T  # Ray's are read-only
+        matrix *= scale
+        return matrix
+
+    def _kernel(self) -> Any:
+        features = self._features
         return self._dense.matrix(features, features.centers).T  # symmetric; now in LAPACK's order
 
-    def _whitening(self, features: KernelFeatures) -> tuple[Any, Array]:
-        """K's factor L, and L⁻ᵀ for the workers."""
-        dense, size, kernel = self._dense, features.size, self._kernel(features)
-        kernel[dense.xp.diag_indices(size)] += JITTER * size
-        lower = dense.cholesky(kernel)
-        return lower, dense.to_host(dense.solve(lower, dense.xp.eye(size)).T)
+    def _cholesky(self, matrix: Any, floor: float) -> Any:
+        matrix[self._dense.xp.diag_indices(len(matrix))] += floor
+        return self._dense.cholesky(matrix)
 
-    def _factor(self, penalty: Any, lower: Any, gram: Array, scale: float, members: int) -> Any:
-        """The factor for so many action features, whose degrees of freedom it also counts."""
-        dense, xp, ridge, size = self._dense, self._dense.xp, self._ridge, len(penalty)
-        system = ridge * penalty
-        system += xp.asarray(gram).T * float(scale)
-        floor = 4 * _EPSILON * float(xp.trace(system))
-        floor = max(floor, FLOAT32_FLOOR) if lower is None else floor
-        system[xp.diag_indices(size)] += floor
-        factor = dense.cholesky(system)
+    def _whitening(self) -> tuple[Any, Array]:
+        """K's factor L, and L⁻ᵀ for the workers."""
+        lower = self._cholesky(self._kernel(), JITTER * self._features.size)
+        return lower, self._dense.to_host(self._dense.inverse(lower).T)
+
+    def _factor(self, system: Any, lower: Any, members: int) -> None:
+        """Add the factor for so many actions, and count their degrees of freedom."""
+        dense, xp, size = self._dense, self._dense.xp, len(system)
+        floor = 4 * _EPSILON * (float(xp.trace(system)) + self._ridge * size)
+        if lower is None:
+            floor, penalty = max(floor, FLOAT32_FLOOR), self._kernel()
+            penalty *= self._ridge
+            system += penalty
+        else:  # whitened, K is I
+            floor += self._ridge
+        factor = self._cholesky(system, floor)
         # Hutchinson's estimates of the traces of L⁻¹CL⁻ᵀ and of its square.
         probes = xp.asarray(np.random.default_rng(0).choice([-1.0, 1.0], (size, 8)))
         spread = dense.solve(factor, probes, transposed=True)
-        kept = probes - dense.solve(factor, ridge * (penalty @ spread) + floor * spread)
+        pull = floor * spread + (penalty @ spread if lower is None else 0.0)
+        kept = probes - dense.solve(factor, pull)
         self.dimension += members * float(xp.sum(kept**2)) / probes.shape[1]
         self.freedom += members * float(xp.sum(kept * probes)) / probes.shape[1]
-        return factor if lower is None else dense.product(lower, factor)
+        self._factors.append(factor if lower is None else dense.product(lower, factor))
+
+    def _decompose(self, gram: Any, lower: Any, shares: Array) -> None:
+        """With VᵀPV = I and VᵀCV = Λ, the inverse of s·C + λP is V·(sΛ + λ)⁻¹·Vᵀ for any s."""
+        dense, xp = self._dense, self._dense.xp
+        if lower is None:
+            floor = max(FLOAT32_FLOOR / self._ridge, JITTER * len(gram))
+            lower = self._cholesky(self._kernel(), floor)
+            gram = dense.solve(lower, dense.solve(lower, dense.symmetric(gram)).T)
+        spectrum, vectors = xp.linalg.eigh(gram, UPLO="L")
+        self._vectors = dense.solve(lower, vectors, transposed=True)
+        seen = np.outer(shares, np.maximum(dense.to_host(spectrum), 0))
+        gains = 1 / (seen + self._ridge + 4 * _EPSILON * seen.sum(axis=1, keepdims=True))
+        self._gains, kept = xp.asarray(gains), seen * gains
+        self.dimension, self.freedom = float(np.sum(kept**2)), float(np.sum(kept))
 
     def __call__(self, gradient: Array) -> Array:
-        dense, out = self._dense, np.empty_like(gradient)
+        dense = self._dense
         with dense.solving():
-            for members, factor in self._factors:
-                half = dense.solve(factor, dense.xp.asarray(gradient[members]).T)
-                out[members] = dense.to_host(dense.solve(factor, half, transposed=True).T)
-        return out
+            rows = dense.xp.asarray(gradient)
+            if not self._factors:
+                return dense.to_host((rows @ self._vectors * self._gains) @ self._vectors.T)
+            steps = [
+                dense.solve(factor, dense.solve(factor, part.T), transposed=True).T
+                for factor, part in zip(
+                    self._factors, dense.xp.split(rows, len(self._factors)), strict=True
+                )
+            ]
+            return dense.to_host(dense.xp.concatenate(steps)).copy(order="C")

@@ -1,6 +1,7 @@
 """From complete settings to a basis that is ready to fit."""
 
 import warnings
+from dataclasses import replace
 
 import numpy as np
 
@@ -27,6 +28,10 @@ _PILOT, _PILOT_BLOCKS = 6, 4
 _AMPLE = 24_000
 #: If they are all that a fit ever sees it takes so many times more, or up to so many products.
 _RECURRING, _CHEAP_GRAM = 5, 10**11
+#: The states that show a fit's degrees of freedom, and the samples for each of those.
+_FEW, _EACH_FREEDOM = 1024, 48
+#: So many times n/M samples cost as much as a few dozen passes.
+_WORTH_PASSES = 512
 
 
 def split_kernel(
@@ -92,6 +97,27 @@ def _centers(spec: Nystrom, kernel: Kernel, source: Source, seed: int) -> Array:
     return centers
 
 
+def _freedom(source: Source, features: KernelFeatures, ridge: float) -> float:
+    """The degrees of freedom of a regression on a few states. With more it has somewhat more."""
+    states = source.pilot(_FEW, generator(0, "freedom")).states
+    spectrum = np.linalg.eigvalsh(replace(features.widened(), centers=states).matrix(states))
+    return float(np.sum(np.abs(spectrum) / (np.abs(spectrum) + len(states) * ridge)))
+
+
+def pilot_rows(
+    source: Source, features: KernelFeatures, actions: ActionFeatures, ridge: float, n: int
+) -> int:
+    """The size of the preconditioner's sample, for fits to n samples."""
+    size = features.size
+    # Its cost grows like M³, so many centres get a large sample only if it saves long passes.
+    rows = int(np.clip(max(_AMPLE, n // 8), 2 * size, _PILOT * size))
+    # It has to resolve only what λ leaves free, unless τ has rare states that it might miss.
+    if source.uniform and source.shared and rows * size**2 > _CHEAP_GRAM:
+        freedom = _freedom(source, features, ridge / actions.shares.max())
+        rows = min(rows, max(int(_EACH_FREEDOM * freedom), _WORTH_PASSES * n // size))
+    return max(rows, 2048) * (1 if source.shared else actions.size)
+
+
 def build(
     method: AMPI, source: Source, pool: Pool, seed: int, precision: Precision, fixed: bool = False
 ) -> Basis:
@@ -122,16 +148,15 @@ def build(
         )
     kernel, actions = split_kernel(method.kernel, domain, spec.action_centers or 0)
     centers = _centers(spec, kernel, source, seed)
-    # Its cost grows like M³, so many centres get a large sample only if it saves long passes.
-    rows = np.clip(max(_AMPLE, method.n // 8), 2 * len(centers), _PILOT * len(centers))
-    count = max(int(rows), 2048) * (1 if source.shared else actions.size)
+    functions = KernelFeatures(domain.states, kernel, centers, spec.precision or precision)
+    count = pilot_rows(source, functions, actions, method.ridge, method.n)
     # With the very pairs that are fitted, the preconditioner is the inverse itself.
     affordable = max(_RECURRING * count, _CHEAP_GRAM // len(centers) ** 2)
     own = source.recurring(affordable) if fixed else None
     pairs = own or source.pilot(count, generator(seed, "pilot"))
     pilot = Fixed(pairs, pilot_blocks(pool.device))
     return NystromBasis(
-        KernelFeatures(domain.states, kernel, centers, spec.precision or precision),
+        functions,
         actions,
         method.ridge,
         Pooled(pool, pilot),

@@ -11,10 +11,10 @@ from distampi.evaluation import Falkon
 from distampi.evaluation.fixed_point import DEPTH
 from distampi.method import AMPI
 from distampi.rkhs import devices
+from distampi.rkhs.actions import OneHot
 from distampi.rkhs.basis import Basis
 from distampi.rkhs.grid import Grid
 from distampi.rkhs.nystrom import Nystrom
-from distampi.rkhs.preconditioner import share_groups
 from distampi.runtime.pool import Pool
 from distampi.spaces import Domain
 from distampi.tuning import costs
@@ -50,10 +50,10 @@ def check_memory(method: AMPI, source: Source, device: devices.Device | None = N
     assert method.kernel is not None
     assert isinstance(method.ridge, float)
     _, actions = split_kernel(method.kernel, domain, spec.action_centers or 0)
-    factors = len(share_groups(actions.shares, method.ridge)) if source.shared else actions.size
-    grams = 1 if source.shared else actions.size
+    finite = isinstance(actions, OneHot)
+    grams = actions.size if finite and not source.shared else 1
     blocks = pilot_blocks(device or devices.active())
-    matrices = factors + 4 + (grams + 2) * min(blocks, machine.cores())
+    matrices = (2 if finite else 5) + grams + (grams + 1) * min(blocks, machine.cores())
     vectors = actions.size * (16 + 4 * machine.cores())
     assert method.evaluation is not None
     if not method.evaluation.one_pass:

@@ -14,7 +14,7 @@ from distampi.spaces import Array
 
 class GpuDense(Dense):
     def __init__(self, runtime: Runtime) -> None:
-        self._runtime, self.xp, self.linalg = runtime, runtime.xp, runtime.linalg
+        self._runtime, self.xp = runtime, runtime.xp
         self._turn = threading.Lock()
 
     def solving(self) -> AbstractContextManager[None]:
@@ -29,7 +29,7 @@ class GpuDense(Dense):
             finally:
                 self._runtime.release()
 
-    def factoring(self) -> AbstractContextManager[None]:
+    def factoring(self, size: int) -> AbstractContextManager[None]:
         return self.summing()
 
     def to_host(self, array: Any) -> Array:
@@ -40,7 +40,15 @@ class GpuDense(Dense):
 
     def cholesky(self, matrix: Any) -> Any:
         # CuPy returns it in row order, and would then copy it for every triangular solve.
-        return self.xp.asfortranarray(self.xp.linalg.cholesky(matrix))
+        return self.xp.asfortranarray(self.xp.linalg.cholesky(self.symmetric(matrix)))
 
     def product(self, left: Any, right: Any) -> Any:
         return self.xp.asfortranarray((right.T @ left.T).T)
+
+    def inverse(self, factor: Any) -> Any:
+        return self.solve(factor, self.xp.eye(len(factor)))
+
+    def solve(self, factor: Any, side: Any, *, transposed: bool = False) -> Any:
+        return self._runtime.linalg.solve_triangular(
+            factor, side, lower=True, trans="T" if transposed else "N", check_finite=False
+        )
