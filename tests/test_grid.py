@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy.interpolate import BSpline
 from scipy.spatial.distance import cdist
 from sklearn.gaussian_process import kernels
 
@@ -88,6 +89,23 @@ def test_the_resolution_still_suffices_when_noise_is_small():
     assert gap < 0.05 * 3 * chosen.history["statistical_error"][0].as_py()
 
 
+@pytest.mark.parametrize("cells", [(6,), (1, 4), (5, 3), (4, 2, 3)])
+def test_moments_give_the_products_of_scipys_design_matrix(cells):
+    box, rng = da.Box([0] * len(cells), [1] * len(cells)), np.random.default_rng(0)
+    features, n = SplineFeatures(box, cells), 60  # so few leave some cells empty
+    states, blocks, y = box.sample(n, rng), rng.integers(3, size=n), rng.normal(size=n)
+    design = np.eye(3)[blocks]
+    for axis, count in zip(states.T, cells, strict=True):
+        splines = BSpline.design_matrix(axis, np.arange(-3, count + 4) / count, 3).toarray()
+        design = np.einsum("ni,nj->nij", design, splines).reshape(n, -1)
+    first, second = features.moments(3, FIRST), features.moments(3, SECOND)
+    features.deposit(states, blocks, y, 0.0, first, second)
+    x = rng.normal(size=(3, features.size))
+    assert features.adjoint(first).ravel() == pytest.approx(design.T @ y, abs=1e-13)
+    product = design.T @ design @ x.ravel() / n
+    assert features.gram(second, n)(x).ravel() == pytest.approx(product, abs=1e-14)
+
+
 def test_moments_stay_exact_past_ten_billion_samples():
     features, rng = SplineFeatures(da.Box([0], [1]), (5,)), np.random.default_rng(0)
     states, blocks, ones = rng.random((1000, 1)), np.zeros(1000, np.int64), np.ones(1000)
@@ -97,7 +115,7 @@ def test_moments_stay_exact_past_ten_billion_samples():
     second *= 10**7
     features.deposit(states[:3], blocks[:3], ones[:3], 0.0, first, second)
     assert features.adjoint(first).sum() == pytest.approx(10**10 + 3, abs=1e-3)
-    assert features.stencils(second).sum() == pytest.approx(10**10 + 3, abs=1e-3)
+    assert features.gram(second, 1)(np.ones((1, 8))).sum() == pytest.approx(10**10 + 3, abs=1e-3)
 
 
 @pytest.mark.parametrize("evaluation", [da.Rollout(steps=3), da.LSTD(), da.BRM()], ids=str)

@@ -19,7 +19,8 @@ from distampi.rkhs.actions import OneHot
 from distampi.rkhs.basis import RESOLUTION, Coarse, Fit, inner, statistical_error
 from distampi.rkhs.function import QFunction
 from distampi.rkhs.kernels import Kernel
-from distampi.rkhs.lattice import Gram, Lattice, Modes
+from distampi.rkhs.krylov import gmres
+from distampi.rkhs.lattice import Lattice, Modes
 from distampi.rkhs.spline_loops import FIRST, SECOND
 from distampi.rkhs.splines import SplineFeatures
 from distampi.spaces import Array
@@ -30,6 +31,8 @@ MOST_AXES = 3
 _GRID_ERROR = 0.014
 #: The numbers that GMRES may keep, and how often it starts again.
 _KRYLOV_NUMBERS, _RESTARTS = 2**24, 20
+
+Gram = Callable[[Array], Array]
 
 
 class Grid(Spec):
@@ -125,7 +128,7 @@ class GridBasis:
         """G, Φᵀy/n and the mean y², for y = targets − shift."""
         features, n = self.features, samples.n
         first, second, squares = samples.sum(_moment_sums, features, self.actions, shift)
-        return Gram(features.stencils(second), n), features.adjoint(first) / n, squares / n
+        return features.gram(second, n), features.adjoint(first) / n, squares / n
 
     def regress(self, samples: Samples, start: QFunction, *, centred: bool) -> Fit:
         # The targets are summed about the last offset, so that it cannot swamp their spread.
@@ -157,8 +160,6 @@ class GridBasis:
         Made symmetric for conjugate gradients, the system would square the modes' misfit to K.
         GMRES takes it as it is. Its residual is a function's norm, and bounds the error in Q.
         """
-        from scipy.sparse.linalg import LinearOperator, gmres  # loading a solution needs neither
-
         modes, root = self._modes, np.sqrt(self._shares)
 
         def weights(y: Array) -> Array:
@@ -169,16 +170,19 @@ class GridBasis:
             return (modes.measure(gram(self._lattice(x)) + self.ridge * x) / root).ravel()
 
         target = (modes.measure(side) / root).ravel()
-        if np.linalg.norm(target) <= goal:
+        if (norm := float(np.linalg.norm(target))) <= goal:
             return np.zeros_like(side)
         depth = int(np.clip(_KRYLOV_NUMBERS // side.size, 40, 600))
-        system = LinearOperator((side.size,) * 2, apply, dtype=float)
-        return weights(gmres(system, target, rtol=drop, atol=goal / 2, restart=depth, maxiter=2)[0])
+        return weights(gmres(apply, target, max(drop * norm, goal / 2), depth, restarts=1))
 
     def preconditioner(self, samples: Samples) -> Callable[[Array], Array]:
-        """The inverse itself: a solve on the head costs less than a pass."""
+        """The inverse itself: a solve on the head costs less than a pass.
+
+        A fit is accepted only after a change below the noise, so this share of it is negligible.
+        """
         gram = self._moments(samples)[0]
-        return lambda side: self._solve(gram, side, drop=1e-6)
+        drop = np.clip(0.1 * self.tolerance * statistical_error(self, 1.0, samples.n), 1e-6, 1e-3)
+        return lambda side: self._solve(gram, side, drop=drop)
 
     def coarse(self, count: int) -> Coarse:
         """The span of the modes of the largest variance."""

@@ -1,11 +1,13 @@
-"""A minimal-residual Krylov method that measures its residuals as functions, not as weights.
+"""Two Krylov methods that minimise the residual: as a function, and in the Euclidean norm.
 
-SciPy's GMRES knows only the Euclidean norm, which says nothing about the coefficients of kernels.
+SciPy's GMRES knows only the second, which says nothing about the coefficients of kernels. It also
+loops over its vectors in Python at each step, which can cost far more than a grid's operator.
 """
 
 from collections.abc import Callable
 
 import numpy as np
+from scipy.linalg import qr, solve_triangular
 
 from distampi.rkhs.basis import inner
 from distampi.spaces import Array
@@ -55,3 +57,40 @@ def minimal_residual(
         # Both extend the same Krylov space. Each is nearly in the old one when the other is not.
         direction = residual if norms[-1] < 0.9 * norms[-2] else kept[-1][1]
     return x, True
+
+
+def gmres(
+    apply: Callable[[Array], Array], target: Array, goal: float, depth: int, restarts: int = 0
+) -> Array:
+    """Solve apply(x) = target for a flat x, to a residual of `goal` or for `depth` steps.
+
+    If that falls short, it starts again from there, up to `restarts` times.
+    """
+    if not (norm := float(np.linalg.norm(target))) > goal:
+        return 0 * target  # a NaN must not pass for a solution
+    columns: list[Array] = []
+    vectors = np.empty((depth + 1, len(target)))
+    vectors[0] = target / norm
+    # The Hessenberg matrix's left null vector, of length one. Its head is the residual's share.
+    null = np.ones(1)
+    while (k := len(columns) + 1) <= depth and norm * abs(null[0]) > goal:
+        image, column = apply(vectors[k - 1]), np.zeros(k + 1)
+        for _ in range(2):  # Gram–Schmidt in one product needs a second round
+            overlaps = vectors[:k] @ image
+            image = image - overlaps @ vectors[:k]
+            column[:k] += overlaps
+        column[k] = np.linalg.norm(image)
+        vectors[k] = image / (column[k] or 1.0)
+        null = np.append(column[k] * null, -null @ column[:k])
+        null /= np.linalg.norm(null)
+        columns.append(column)
+    system = np.zeros((k, k))
+    system[0, -1] = norm
+    for j, column in enumerate(columns):
+        system[: j + 2, j] = column
+    upper = qr(system, mode="r", check_finite=False)[0][:-1]
+    x = solve_triangular(upper[:, :-1], upper[:, -1], check_finite=False) @ vectors[: k - 1]
+    if not restarts or norm * abs(null[0]) <= goal:
+        return x
+    del vectors
+    return x + gmres(apply, target - apply(x), goal, depth, restarts - 1)

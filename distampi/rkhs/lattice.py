@@ -1,4 +1,4 @@
-"""Operators on a regular grid: the kernel, the samples' Gram matrix, and modes that suit both."""
+"""Operators on a regular grid: the kernel, and modes that suit both it and the samples."""
 
 import math
 from collections.abc import Callable
@@ -8,7 +8,6 @@ import numpy as np
 import scipy  # it imports scipy.fft on first use, which loading a solution never makes
 from scipy import linalg
 
-from distampi.compiling import compiled, reads, writes
 from distampi.rkhs.kernels import Kernel
 from distampi.rkhs.spline_loops import bsplines
 from distampi.rkhs.splines import SplineFeatures
@@ -37,10 +36,11 @@ def _coefficient_lags(kernel: Kernel, scales: Array, cells: tuple[int, ...], wra
 
 
 def _along_axes(values: Array, matrices: list[Array]) -> Array:
-    """Multiply (J, *nodes) values by one matrix per axis."""
+    """Multiply (J, M) values by one matrix per axis."""
+    count = len(values)
     for matrix in matrices:  # each turn uses up the first axis and appends a new last one
-        values = np.tensordot(values, matrix, (1, 1))
-    return values
+        values = values.reshape(count, matrix.shape[1], -1).swapaxes(1, 2) @ matrix.T
+    return values.reshape(count, -1)
 
 
 class Lattice:
@@ -72,38 +72,6 @@ class Lattice:
             waves = scipy.fft.ifft(waves, axis=axis, overwrite_x=True)
             waves = waves[(slice(None),) * axis + (slice(self.nodes[axis - 1]),)]
         return scipy.fft.irfft(waves, last)[..., : self.nodes[-1]].reshape(weights.shape)
-
-
-@compiled(reads("f8", 7), reads("f8", 4), writes("f8", 4))
-def _apply_stencils(stencils: Array, padded: Array, out: Array) -> None:
-    for j, x, y in np.ndindex(out.shape[:3]):
-        for z in range(out.shape[3]):
-            total = 0.0
-            for a in range(stencils.shape[4]):
-                for b in range(stencils.shape[5]):
-                    row = 0.0
-                    for c in range(7):
-                        row += stencils[j, x, y, z, a, b, c] * padded[j, x + a, y + b, z + c]
-                    total += row
-            out[j, x, y, z] = total
-
-
-class Gram:
-    """G = ΦᵀΦ/n as an operator on (J, M) arrays, from `SplineFeatures.stencils`."""
-
-    def __init__(self, stencils: Array, n: int) -> None:
-        dim = stencils.ndim // 2
-        ones, nodes = [1] * (3 - dim), stencils.shape[1 : dim + 1]  # the loop has three axes
-        self._shape, self._n = (len(stencils), *ones, *nodes), n
-        self._stencils = np.ascontiguousarray(stencils).reshape(*self._shape, *ones, *[7] * dim)
-        self._padded = np.zeros((len(stencils), *ones, *(count + 6 for count in nodes)))
-        self._inside = self._padded[(slice(None),) * (4 - dim) + (slice(3, -3),) * dim]
-
-    def __call__(self, coefficients: Array) -> Array:
-        out = np.empty(self._shape)
-        self._inside[...] = coefficients.reshape(self._shape)
-        _apply_stencils(self._stencils, self._padded, out)
-        return out.reshape(coefficients.shape) / self._n
 
 
 def _mass(cells: int, density: Array) -> Array:
@@ -149,8 +117,8 @@ class Modes:
         self.variances = np.maximum(_along_axes(lattice.lags[None], correlations).ravel(), 0)
         transposed = [matrix.T for matrix in matrices]
         inverses = [np.linalg.inv(matrix) for matrix in transposed]
-        self.measure = lambda x: _along_axes(x.reshape(-1, *nodes), inverses).reshape(x.shape)
-        self.backward = lambda x: _along_axes(x.reshape(-1, *nodes), transposed).reshape(x.shape)
+        self.measure = lambda x: _along_axes(x, inverses)
+        self.backward = lambda x: _along_axes(x, transposed)
 
     def _use_cosines(self, kernel: Kernel, cells: int, nodes: int) -> None:
         angle, scale = math.pi * np.arange(nodes) / nodes, kernel.scales(1)[0]

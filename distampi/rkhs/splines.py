@@ -5,51 +5,19 @@ cell's sums of y·tᵖ up to degree 3, and ΦᵀΦ its sums of tᵖ up to degree
 vectors of one cell, however fine the grid is.
 """
 
-import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
 
+from distampi.rkhs.cell_loops import adjoint_loop, gram_loop
 from distampi.rkhs.features import Features, Mix, Sweep
 from distampi.rkhs.fused import padded
-from distampi.rkhs.spline_loops import (
-    FIRST,
-    SECOND,
-    bsplines,
-    cell_width,
-    first_columns,
-    moments_loop,
-    values_loop,
-)
+from distampi.rkhs.spline_loops import FIRST, cell_width, first_columns, moments_loop, values_loop
 from distampi.spaces import Array, Box
-
-
-@cache
-def _from_moments() -> tuple[Array, Array]:
-    """For the k-th spline of a cell: the map from powers to its value, and to its 7 products."""
-    splines = bsplines(np.polynomial.Polynomial([0, 1]))
-    products = np.zeros((4, SECOND, 7))
-    for k, other in itertools.product(range(4), repeat=2):
-        products[k, :, other - k + 3] = (splines[k] * splines[other]).coef
-    return np.array([spline.coef for spline in splines])[:, :, None], products
-
-
-def _to_nodes(moments: Array, maps: Array, dim: int) -> Array:
-    """From (J, *cells, *powers) to (J, *nodes, *outputs), an axis at a time."""
-    for axis in range(1, dim + 1):
-        moments = np.moveaxis(moments, dim + 1, -1)  # after d turns, the order is as it was
-        shape, cells = [*moments.shape[:-1], maps.shape[2]], moments.shape[axis]
-        shape[axis] += 3
-        flat, nodes = moments.reshape(-1, maps.shape[1]), np.zeros(shape)
-        for k, matrix in enumerate(maps):
-            target = nodes[(slice(None),) * axis + (slice(k, k + cells),)]
-            target += (flat @ matrix).reshape(target.shape)
-        moments = nodes
-    return moments
 
 
 @dataclass(frozen=True)
@@ -103,17 +71,28 @@ class SplineFeatures:
         """Add samples to `first`, and to `second` unless it is empty. Return Σ(y − shift)²."""
         return moments_loop(self.box.dim)(states, self._axes, blocks, y, shift, first, second)
 
+    def _shape(self, moments: Array) -> Array:
+        """The number of blocks, then of cells on each of three axes."""
+        blocks = len(moments) // math.prod(self.cells)
+        return np.array([blocks, *[1] * (3 - self.box.dim), *self.cells])
+
     def adjoint(self, first: Array) -> Array:
         """(J, M): Φᵀy, from the first moments."""
-        dim = self.box.dim
-        moments = first.reshape(-1, *self.cells, *[FIRST] * dim)
-        return _to_nodes(moments, _from_moments()[0], dim).reshape(-1, self.size)
+        shape = self._shape(first)
+        out = np.zeros((shape[0], self.size))
+        adjoint_loop(self.box.dim)(first.ravel(), shape, out.ravel())
+        return out
 
-    def stencils(self, second: Array) -> Array:
-        """(J, *nodes, 7, …, 7): each node's row of ΦᵀΦ, at the nodes within 3 of it."""
-        dim = self.box.dim
-        moments = second.reshape(-1, *self.cells, *[SECOND] * (dim - 1), 8)[..., :SECOND]
-        return np.concatenate([_to_nodes(one[None], _from_moments()[1], dim) for one in moments])
+    def gram(self, second: Array, n: int) -> Callable[[Array], Array]:
+        """G = ΦᵀΦ/n as an operator on (J, M) arrays, from the second moments."""
+        shape, product = self._shape(second), gram_loop(self.box.dim)
+
+        def apply(coefficients: Array) -> Array:
+            out = np.zeros(coefficients.shape)
+            product(second, shape, coefficients.ravel() / n, out.ravel())
+            return out
+
+        return apply
 
     def sweep(self, weights: Array, columns: int) -> Sweep:
         return _SplineSweep(self, weights, columns)

@@ -21,7 +21,7 @@ def _nodes(grid: Grid, domain: Domain) -> float:
 
 
 def grid_bytes(grid: Grid, domain: Domain, threads: int = 2) -> float:
-    """Each thread's moments and their sum, the stencils while they are made, and the FFTs."""
+    """Each thread's moments, their sums, and the FFTs."""
     dim = domain.states.dim
     return 8 * _nodes(grid, domain) * ((threads + 3) * 8 * 7 ** (dim - 1) + 8 * 2**dim + 20)
 
