@@ -139,8 +139,12 @@ class KernelFeatures:
         return out
 
     @cached_property
+    def _points(self) -> Array:
+        return self.embed(self.centers)
+
+    @cached_property
     def _columns(self) -> Array:
-        return fused.padded(self.embed(self.centers).T, self.precision)
+        return fused.padded(self._points.T, self.precision)
 
     @cached_property
     def _loops(self) -> fused.Loops:
@@ -155,7 +159,7 @@ class KernelFeatures:
     def transposed(self, states: Array) -> Array:
         """The (M, n) transpose of `matrix`. Its vectors run along states, for very few centres."""
         out, columns = np.empty((self.size, len(states))), self.embed(states).T
-        self._loops.matrix(self.embed(self.centers), fused.padded(columns, self.precision), out)
+        self._loops.matrix(self._points, fused.padded(columns, self.precision), out)
         return out
 
     def evaluator(self, weights: Array) -> Callable[[Array], Array]:
