@@ -1,5 +1,7 @@
 """The command line. Each command imports the solver only when it runs, so `--help` is quick."""
 
+import atexit
+import gc
 import logging
 import signal
 import sys
@@ -39,7 +41,18 @@ class _Stderr(logging.Handler):
         print(record.getMessage(), file=sys.stderr)
 
 
+def _spare_the_collector() -> None:
+    """Imports make most objects, and each full search of them for cycles is slow and finds none.
+
+    Python would make a few such searches while it imports, and more at its exit.
+    """
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, 100)
+    atexit.register(gc.freeze)
+
+
 def main() -> None:
+    _spare_the_collector()
     logger = logging.getLogger("distampi")
     logger.addHandler(_Stderr())
     logger.setLevel(logging.INFO)

@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 import tomli_w
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from distampi import truth
 from distampi.diagnostics import Diagnosis
@@ -35,6 +33,9 @@ def progress(method: AMPI) -> Iterator[Callable[[Solution], None]]:
     if not sys.stderr.isatty():
         yield lambda solution: print(_line(solution), file=sys.stderr, flush=True)
         return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
     columns = BarColumn(20), TimeElapsedColumn(), TextColumn("{task.description}")
     with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task("starting", total=method.iterations)
