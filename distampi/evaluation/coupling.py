@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import block_diag, cho_factor, cho_solve, lu_factor, lu_solve
 
-from distampi import machine
 from distampi.batch import Batch, Samples
 from distampi.rkhs.actions import ActionFeatures, OneHot
 from distampi.rkhs.basis import Basis, inner
+from distampi.rkhs.dense import Dense
 from distampi.spaces import Array
 
 #: The most functions in the preconditioner's dense system, and the samples for each of them.
@@ -74,7 +74,7 @@ class Coupling:
         dense[:, :size] -= np.kron(system.backed[:, None], coupling)
         dense[:size] -= np.kron(system.pulled, coupling.T)
         floor = max(basis.ridge, 1e-14)
-        with machine.blas_threads(machine.cores()):
+        with Dense().factoring(2 * size):  # at the smallest budget, one thread is enough
             self._coupled = lu_factor(dense, overwrite_a=True, check_finite=False)
             self._plain = cho_factor(gram + floor * np.eye(size), lower=True, check_finite=False)
         self._vectors, self._images = coarse.vectors, coarse.images
