@@ -28,7 +28,7 @@ def grid_bytes(grid: Grid, domain: Domain, threads: int = 2) -> float:
 
 def grid_seconds(grid: Grid, domain: Domain, n: int) -> float:
     dim = domain.states.dim
-    return 1e-9 * (n * (15, 30, 200)[dim - 1] + _nodes(grid, domain) * (1000, 3000, 15000)[dim - 1])
+    return 1e-9 * (n * (15, 30, 200)[dim - 1] + _nodes(grid, domain) * (1000, 3000, 6000)[dim - 1])
 
 
 def nystrom_seconds(nystrom: Nystrom, domain: Domain, n: int) -> float:
