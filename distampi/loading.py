@@ -1,7 +1,7 @@
 """From stored files back to a `Solution`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
@@ -49,6 +49,8 @@ def load(
     simulator = None if problem is None else Simulator(problem)
     feasible = simulator.feasible if simulator and simulator.masked else None
     solution = restore(*checkpoints.read_any(Folder.at(path)), feasible, reference, device)
+    if feasible and solution.feasible is unmasked:  # such as a log's, which knows no mask
+        solution = replace(solution, feasible=feasible)
     features = getattr(solution.policy.q, "features", None)
     if device == "cuda" and not isinstance(features, KernelFeatures):
         raise SettingsError(

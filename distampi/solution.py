@@ -227,7 +227,7 @@ def assemble(
     """A run's solution. It computes in float64, whatever precision the run worked in."""
     assert isinstance(policy.q, QFunction)
     earlier = policy.earlier and policy.earlier.widened()
-    policy = replace(policy, q=policy.q.widened(), earlier=earlier)
+    policy = replace(policy, q=policy.q.widened(), earlier=earlier, ceiling=None)
     listed = isinstance(getattr(used.basis, "centers", None), tuple)
     left_out = {"kind": True, "basis": {"centers"} if listed else set()}
     settings = used.model_dump(mode="json", exclude_none=True, exclude=left_out)  # type: ignore[arg-type]

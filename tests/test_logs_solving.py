@@ -200,7 +200,7 @@ def test_heavy_tails_are_pointed_out():
     [([True, False, True], 0), ([False, False, True], 2)],
     ids=["with evidence", "without"],
 )
-def test_a_logs_solution_plays_only_what_a_simulator_allows(allowed, played):
+def test_a_logs_solution_plays_only_what_a_simulator_allows(allowed, played, tmp_path):
     class Masked(Bandit):
         def feasible(self, states):
             return np.tile(allowed, (len(states), 1))
@@ -211,6 +211,8 @@ def test_a_logs_solution_plays_only_what_a_simulator_allows(allowed, played):
     found = da.diagnose(problem, solution, samples=10_000, cluster=da.Local())
     assert found.policy_return == rewards[played]
     assert da.evaluate_policy(problem, solution, cluster=da.Local()).value == rewards[played]
+    solution.save(tmp_path)
+    assert da.load(tmp_path, problem=problem).act(0.5) == played
 
 
 def test_a_rare_action_counts_if_the_log_has_enough_of_it():

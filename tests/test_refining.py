@@ -10,7 +10,7 @@ from distampi.data.replay import Design, Guide, Replayed
 from distampi.data.simulated import Simulated
 from distampi.problems import CarOnHill, Manufactured
 from distampi.schemes.contest import Contest, Goal
-from toys import Bandit, literal, probes, solve
+from toys import Bandit, Hills, literal, probes, solve
 
 
 class Counted:
@@ -168,40 +168,8 @@ def test_a_focus_must_earn_its_place_by_returns():
     assert entered(10, 20, noise=0, ceiling=10) == (1, 1)
 
 
-class Hills:
-    """A low hill of rewards near by, and a higher one far off. A `cliff` ends it before that."""
-
-    def __init__(self, gamma, cliff=np.inf, noise=0.0):
-        self.domain = da.Domain(states=da.Box([0], [1]), actions=da.Discrete(2), gamma=gamma)
-        self.cliff, self.noise = cliff, noise
-
-    def step(self, states, actions, rng):
-        following = np.clip(states + 0.04 * actions[:, None] - 0.02, 0, 1)
-        rewards = np.sin(6 * states[:, 0]) / 2 + states[:, 0]
-        rewards += rng.normal(0, self.noise, len(states))
-        return following, rewards, following[:, 0] > self.cliff
-
-    def tabular(self):
-        """Q* at states that lead to each other, by value iteration."""
-        states, value = np.linspace(0, 1, 51)[:, None], np.zeros(51)
-        calm, rng = Hills(self.domain.gamma, self.cliff), np.random.default_rng(0)
-        moves = [calm.step(states, np.full(51, action), rng) for action in range(2)]
-        moves = [(np.rint(50 * s[:, 0]).astype(int), r, ~end) for s, r, end in moves]
-        for _ in range(int(12 / (1 - self.domain.gamma))):
-            q = np.column_stack([r + self.domain.gamma * on * value[s] for s, r, on in moves])
-            value = q.max(axis=1)
-        return states[:45], q[:45]
-
-
 def test_a_long_horizon_finds_the_far_hill():
     states, exact = Hills(0.999).tabular()
     solution = solve(Hills(0.999), da.AMPI(n=4000))
     assert solution.status == "converged"
     assert_allclose(solution.q(states), exact, atol=0.3)
-
-
-@pytest.mark.parametrize(("noise", "within"), [(0.0, 0.2), (0.5, 0.5)])
-def test_an_overshoot_beside_a_cliff_does_not_feed_on_itself(noise, within):
-    problem = Hills(0.99, cliff=0.97, noise=noise)
-    states, exact = problem.tabular()
-    assert_allclose(solve(problem, da.AMPI(n=5000)).q(states), exact, rtol=within)

@@ -100,6 +100,31 @@ class Bandit:
         return states, self.rewards[taken], np.broadcast_to(self.ends, self.rewards.shape)[taken]
 
 
+class Hills:
+    """A low hill of rewards near by, and a higher one far off. A `cliff` ends it before that."""
+
+    def __init__(self, gamma, cliff=np.inf, noise=0.0):
+        self.domain = da.Domain(states=da.Box([0], [1]), actions=da.Discrete(2), gamma=gamma)
+        self.cliff, self.noise = cliff, noise
+
+    def step(self, states, actions, rng):
+        following = np.clip(states + 0.04 * actions[:, None] - 0.02, 0, 1)
+        rewards = np.sin(6 * states[:, 0]) / 2 + states[:, 0]
+        rewards += rng.normal(0, self.noise, len(states))
+        return following, rewards, following[:, 0] > self.cliff
+
+    def tabular(self):
+        """Q* at states that lead to each other, by value iteration."""
+        states, value = np.linspace(0, 1, 51)[:, None], np.zeros(51)
+        calm, rng = type(self)(self.domain.gamma, self.cliff), np.random.default_rng(0)
+        moves = [calm.step(states, np.full(51, action), rng) for action in range(2)]
+        moves = [(np.rint(50 * s[:, 0]).astype(int), r, ~end) for s, r, end in moves]
+        for _ in range(int(12 / (1 - self.domain.gamma))):
+            q = np.column_stack([r + self.domain.gamma * on * value[s] for s, r, on in moves])
+            value = q.max(axis=1)
+        return states[:45], q[:45]
+
+
 def flat(**settings):
     """For problems whose Q ignores the state: the basis is one constant function."""
     constant = {"kernel": da.Gaussian(lengthscale=1e6), "ridge": 1e-12, "n": 400}

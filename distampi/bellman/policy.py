@@ -1,7 +1,7 @@
 """The policy of a Q function: a backup, applied at states."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,7 +10,8 @@ import numpy as np
 from distampi.batch import Decision
 from distampi.bellman import given, reference
 from distampi.bellman.backups import KL, Backup, Entropy, Given, Greedy, Minimax
-from distampi.bellman.quadrature import Nodes, focus
+from distampi.bellman.quadrature import Nodes, focus, order
+from distampi.bellman.regions import Ceiling
 from distampi.bellman.support import Support, dominated, on_nodes
 from distampi.compiling import compiled, reads, writes
 from distampi.rkhs.actions import ActionFeatures, ActionKernel, OneHot, contract
@@ -74,7 +75,8 @@ class Policy:
 
     `earlier` is the sum of the earlier iterates, which is mirror descent's previous policy.
     Values are held within `limits`. Actions are not: clipping Q would tie them at the ceiling.
-    They come from the `support` of the log, if Q was fitted to one.
+    They come from the `support` of the log, if Q was fitted to one. The values that go into
+    targets are also held under a `ceiling`, which only a run's own policies have.
     """
 
     q: QFunction | GivenQ
@@ -82,9 +84,10 @@ class Policy:
     earlier: QFunction | None = None
     limits: tuple[float, float] | None = None
     support: Support | None = None
+    ceiling: Ceiling | None = None
 
     def __reduce__(self) -> Any:  # leave the cached functions behind
-        return type(self), (self.q, self.backup, self.earlier, self.limits, self.support)
+        return type(self), tuple(getattr(self, entry.name) for entry in fields(self))
 
     @property
     def temperature(self) -> float:
@@ -94,8 +97,10 @@ class Policy:
     @property
     def chunk(self) -> int:
         """How many states to decide at once, so that the arrays stay small."""
-        actions = self.q.actions
-        columns = actions.size if isinstance(actions, OneHot) else 24**actions.space.dim * 4
+        space = self.q.actions.space
+        columns = (
+            4 * order(space, self.temperature) ** space.dim if isinstance(space, Box) else space.n
+        )
         return max(64, 2**19 // columns)
 
     def choose(self, states: Array, mask: Array | None = None, detail: int = 1) -> Choice:

@@ -71,12 +71,17 @@ class Nodes(NamedTuple):
         return np.where(box.wraps, box.low + (actions - box.low) % box.width, clipped)
 
 
+def order(box: Box, temperature: float) -> int:
+    """The nodes on each axis."""
+    return (_SOFT if temperature else _HARD)[box.dim]
+
+
 def focus(box: Box, score: Callable[[Nodes], Array], temperature: float, detail: int = 1) -> Nodes:
     """Nodes for each state that resolve exp(score/temperature), or at temperature 0 its maximum.
 
     `score` gives the (n, orderᵏ) values at nodes. `detail` multiplies the final number per axis.
     """
-    count = (_SOFT if temperature else _HARD)[box.dim]
+    count = order(box, temperature)
     nodes = Nodes(box, np.array([box.low]), box.width[None], count)
     for _ in range(_SOFT_ZOOMS if temperature else _HARD_ZOOMS + 2 * (detail - 1)):
         closer = _zoom(nodes, score(nodes), temperature)

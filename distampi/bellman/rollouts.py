@@ -47,7 +47,8 @@ def act(
 
 def values(policy: Policy, states: Array, mask: Array | None) -> Array:
     """The policy's value at each state."""
-    return consult(policy, states, mask, lambda choice: (choice.decision.value,))[0]
+    (value,) = consult(policy, states, mask, lambda choice: (choice.decision.value,))
+    return np.minimum(value, policy.ceiling(states), out=value) if policy.ceiling else value
 
 
 def roll_out(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from distampi.bellman.quadrature import Nodes
+from distampi.bellman.regions import leaves
 from distampi.spaces import Actions, Array, Box, Domain
 
 #: The bins on each axis of continuous actions. Each holds a node of the coarsest rule.
@@ -26,11 +27,7 @@ def classes(space: Actions, actions: Array) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class Support:
-    """A full binary tree over the unit cube of states. Node i has the children 2i + 1 and 2i + 2.
-
-    A state goes to the second if its product with `normals[i]` is above `cuts[i]`. `allowed` has
-    a row for each leaf and a column for each class of actions.
-    """
+    """A tree as `leaves` reads it. `allowed` has a row per leaf, and a column per class."""
 
     domain: Domain
     normals: Array
@@ -39,12 +36,7 @@ class Support:
 
     def mask(self, states: Array, feasible: Array | None = None) -> Array:
         """(n, classes): which of the feasible ones the log supports; or all, if it has none."""
-        node = np.zeros(len(states), np.int64)
-        unit = self.domain.states.to_unit(states) if len(self.cuts) else states
-        for _ in range(len(self.cuts).bit_length()):
-            heights = np.einsum("nd,nd->n", unit, self.normals.take(node, axis=0))
-            node = 2 * node + 1 + (heights > self.cuts[node])
-        supported = self.allowed[node - len(self.cuts)]
+        supported = self.allowed[leaves(self.domain.states, self.normals, self.cuts, states)]
         if feasible is None:
             return supported
         both = supported & feasible

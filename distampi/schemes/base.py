@@ -58,6 +58,8 @@ class State:
     #: The largest |Q₀| at the probes.
     start: float = 0.0
     converged: bool = False
+    #: The root mean square of the last fit's residuals.
+    noise: float = 0.0
     #: The standard deviation that noise leaves in the level of Q.
     level_error: float = 0.0
     guard: dict[str, Any] = field(default_factory=dict)
@@ -202,7 +204,7 @@ class Scheme(ABC):
         if not state.iteration:
             state.start = float(np.abs(before).max())
         self.observe(tally)
-        state.iteration += 1
+        state.iteration, state.noise = state.iteration + 1, fit.noise
         state.precision = "float64" if self.basis.features.precision == "float64" else "float32"
         size = float(np.abs(after - before).max())
         long = steps > 1 and not isinstance(self.evaluation, Level)

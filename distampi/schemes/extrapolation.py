@@ -50,7 +50,8 @@ class Extrapolation:
         old, new = (with_targets(sketch, p, self._feasible).targets for p in (before, after))
         policy = with_next_policy(sketch, after, self._feasible).next_policy
         discounts = sketch.discounts.copy()
-        for limit in after.limits or ():  # a value that is held at a limit does not follow e
+        ceilings = [after.ceiling(sketch.next_states)] if after.ceiling else []
+        for limit in (*(after.limits or ()), *ceilings):  # a value held at one does not follow e
             discounts[new == sketch.rewards + sketch.discounts * limit] = 0
 
         def following(e: Array) -> Array:

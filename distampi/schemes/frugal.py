@@ -144,6 +144,8 @@ class Frugal(Accelerated):
             state.rollouts = 0
             return
         proposal = self._extrapolated(before, fit)
+        if self._may_jump and self.evaluation.horizon == 1:  # cliffs grow after the last study
+            self._tuner.weigh_noise(before, fit.noise**2)
         self._mind_progress(rms(self._shape(change)), fit)
         if not state.learning and self._tuner.surprised_by(fit):  # a rare event, at last
             self._tuner.learn(self.basis, fit)
@@ -172,9 +174,7 @@ class Frugal(Accelerated):
             if not state.learning:
                 self._tuner.learn(self.basis, fit)
             state.stale = state.learning
-            cliffs = state.ends and self.context.source.rows is None
-            if cliffs and self.evaluation.horizon == 1:  # they grow with Q, after the last study
-                self._tuner.weigh_noise(self.policy, fit.noise**2)
+            cliffs = self._may_jump and self.context.source.rows is None
             if (self._steers or cliffs) and self._may_refine:
                 state.coarse |= coarseness.misses_much(fit.noise, now)
                 state.fallback = fit.q

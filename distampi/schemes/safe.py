@@ -7,13 +7,14 @@ import numpy as np
 
 from distampi.bellman.backups import Given, Minimax
 from distampi.bellman.policy import Policy
-from distampi.bellman.rollouts import with_targets
+from distampi.bellman.rollouts import values
 from distampi.rkhs.basis import Fit
 from distampi.rkhs.function import GivenQ, QFunction
 from distampi.schemes.base import Scheme
 from distampi.spaces import Array
 from distampi.tuning.building import zero_q
-from distampi.tuning.tuner import Tuner, sketch_size
+from distampi.tuning.sketch import sketch_size
+from distampi.tuning.tuner import Tuner
 
 #: Each rung of the ladder of sample sizes has so many times the samples of the one below.
 RUNG = 8
@@ -71,7 +72,18 @@ class Safe(Scheme):
 
     def policy_of(self, q: QFunction | GivenQ) -> Policy:
         """Q₀ is left as it is: it may lie outside the limits, and a constant does no harm."""
-        return replace(super().policy_of(q), limits=self._limits if self.state.q else None)
+        policy = super().policy_of(q)
+        if not self.state.q:
+            return policy
+        bonus, highest = policy.bonus_range()[1], self.state.rewards[1]
+        ceiling = self._tuner.ceiling(bonus, highest) if self._may_jump else None
+        return replace(policy, limits=self._limits, ceiling=ceiling)
+
+    @property
+    def _may_jump(self) -> bool:
+        """Whether episodes end, or targets scatter more than rewards can: signs of cliffs in Q."""
+        state = self.state
+        return state.ends or state.noise > (state.rewards[1] - state.rewards[0]) / 4
 
     @property
     def _studied(self) -> Policy:
@@ -85,14 +97,23 @@ class Safe(Scheme):
         """The fit, with its constant taken the rest of the way (MacQueen's extrapolation)."""
         if self.state.ends or steps == math.inf:
             return fit.q
-        # A constant decays exactly like γᵐ, but only as far as the limits let values move.
-        sketch, feasible, before = self._tuner.sketch, self.context.source.feasible, self.policy
-        old, new = (
-            with_targets(sketch, policy, feasible).targets
-            for policy in (before, replace(before, q=fit.q))
-        )
-        gain = self.domain.gamma ** (steps - 1) / (1 - self.domain.gamma**steps)
-        return replace(fit.q, offset=fit.q.offset + gain * float(np.mean(new - old)))
+        from scipy.optimize import brentq
+
+        following, before = self._tuner.sketch.next_states[:4096], self.policy
+        mask, kept = self.context.source.feasible(following), self.domain.gamma**steps
+        old = values(before, following, mask).mean()
+        new = values(replace(before, q=fit.q, limits=None, ceiling=None), following, mask)
+        low, high = before.limits or (-math.inf, math.inf)
+        top = np.minimum(high, before.ceiling(following)) if before.ceiling else high
+
+        def excess(shift: float) -> float:
+            """A constant decays exactly like γᵐ, but only as far as the limits let values move."""
+            return kept * float(np.clip(new + shift, low, top).mean() - old) - shift
+
+        shift = excess(0) / (1 - kept)
+        if excess(shift) * shift < 0:
+            shift = brentq(excess, 0, shift, xtol=1e-12 * abs(shift))
+        return replace(fit.q, offset=fit.q.offset + shift)
 
     def _shape(self, values: Array) -> Array:
         """Without their mean where no episode ends, because then it is extrapolated apart."""

@@ -99,6 +99,13 @@ class Search:
         loss = float(losses[likeliest]) + _BLIND * blind
         return Trial(kernel, loss, error, ratio, each, designs.features.evaluator(weights))
 
+    def fitted(self, trial: Trial, targets: Array) -> Array:
+        """The targets, with the trial's fit in place of those of the actions that it covers."""
+        values, fit = targets.copy(), trial.fit(self._points)
+        for group, rows in enumerate(self._groups):
+            values[rows] = targets.mean() + targets.std() * fit[rows, group]
+        return values
+
     def _slopes(self, evaluate: Callable[[Array], Array]) -> Array:
         """The mean squared slope along each axis of the unit cube."""
         some = self._points[-256:]

@@ -21,12 +21,12 @@ from distampi.rkhs.nystrom import Nystrom
 from distampi.spaces import Box
 from distampi.tuning import coarseness, rules
 from distampi.tuning.costs import action_count
-from distampi.tuning.search import Search
+from distampi.tuning.sketch import TWINS, Sketcher
 
-#: The rows of the sketch that are simulated twice, to tell noise from what the basis misses.
-_TWINS = 1024
 #: Below this share of noise in the held-out error, a problem counts as deterministic.
 _QUIET = 0.25
+#: So does a log, if less than this share of its moves is unexplained.
+_PREDICTABLE = 0.01
 #: Centres for each degree of freedom.
 _SPARE = 5
 #: The fewest samples for each of them.
@@ -34,6 +34,7 @@ _SAMPLES_EACH = 12
 _LEAST_RIDGE = 1e-12
 #: What the search's few centres take for noise is this much less once there are many.
 _FINER = 8
+_GUARDED = 0.3
 
 
 @dataclass
@@ -55,54 +56,26 @@ class Choices:
     steps: int = 1
 
 
-def sketch_size(source: Source, n: int) -> int:
-    domain = source.domain
-    wanted = 4096 * min(1 + rules.kernel_axes(domain), 5) * max(1, action_count(domain) / 4)
-    return int(min(n, wanted, 65536))
+def _guarded(kernel: Kernel) -> Kernel:
+    """Length scales for a log whose Q has cliffs. Long ones carry a cliff's slope far off the rows.
+
+    The search's few centres cannot see cliffs, so only threefold differences between axes are kept.
+    """
+    lengths = np.atleast_1d(np.asarray(kernel.lengthscale))
+    ratios = 3.0 ** np.floor(np.log(lengths / lengths.min()) / np.log(3))
+    return kernel.replace(lengthscale=np.round(min(lengths.min(), _GUARDED) * ratios, 3))
 
 
-class Tuner:
+class Tuner(Sketcher):
     def __init__(self, method: AMPI, source: Source, seed: int, stored: dict[str, Any]) -> None:
-        """The sketch is a bounded sample of one-step transitions, which the head keeps."""
-        self._method, self._source, self._domain = method, source, source.domain
-        self._seed, rng = seed, generator(seed, "sketch")
-        self.sketch, self.tally = source.transitions(sketch_size(source, method.n), rng)
-        self._density = rules.peak_density(source)
-        self._search = Search(self._domain, self.sketch)
+        super().__init__(source, method.n, seed)
+        self._method, self._density = method, rules.peak_density(source)
+        if stored:
+            self.choices = Choices(**stored)
+            return
         start = rules.kernel(method.kernel, self._domain).model_dump(mode="json")
-        self.choices = Choices(**stored) if stored else Choices(start)
-        self._twins = self._again(slice(_TWINS), rng)
-        if not stored and self._repeats(self._twins, slice(_TWINS)):
-            rest = slice(_TWINS, None)  # a rare event must not pass for part of the dynamics
-            self.choices.exact = self.sketch.n > 2 * _TWINS and self._repeats(
-                self._again(rest, rng), rest
-            )
-
-        if not stored and source.rows:
-            self.choices.deterministic = self._predictable()
-
-    def _predictable(self) -> bool:
-        """Whether a smooth function of the pair explains nearly all of each logged move."""
-        sketch, box = self.sketch, self._domain.states
-        moves = (sketch.next_states - sketch.states) / box.width
-        moves = np.where(box.wraps, (moves + 0.5) % 1 - 0.5, moves)
-        move = moves @ np.random.default_rng(0).uniform(0.5, 1, box.dim)
-        if sketch.n < 256 or not np.ptp(move):
-            return False
-        return self._search.trial(rules.kernel(None, self._domain), move).error < 0.01 * move.var()
-
-    def _again(self, rows: slice, rng: np.random.Generator) -> Batch | None:
-        """These rows of the sketch, simulated once more. A log cannot do that."""
-        if not isinstance(self._source, Simulated):
-            return None
-        twins, tally = self._source.follow(self.sketch.at(rows), rng)
-        self.tally += tally
-        return twins
-
-    def _repeats(self, twins: Batch | None, rows: slice) -> bool:
-        return twins is not None and all(
-            np.array_equal(twins[k], self.sketch[k][rows]) for k in range(2, 5)
-        )
+        predictable = source.rows is not None and self._unexplained < _PREDICTABLE
+        self.choices = Choices(start, deterministic=predictable, exact=self._repeats())
 
     @property
     def kernel(self) -> Kernel:
@@ -136,6 +109,8 @@ class Tuner:
         scales = given is None or given.lengthscale is None
         caution = 2 * math.log(self._method.n / self.sketch.n)
         found = self._search.improve(start, targets, scales=scales, orders=orders, caution=caution)
+        if scales and smoothest < math.inf and self._source.rows:
+            found = self._search.trial(_guarded(found.kernel), targets)
         chosen = found.kernel if free else self.kernel.replace(lengthscale=found.kernel.lengthscale)
         choices.kernel = chosen.model_dump(mode="json")
         choices.ratio, choices.freedom = found.ratio, float(found.freedom)
@@ -153,7 +128,7 @@ class Tuner:
     def weigh_noise(self, policy: Policy, variance: float) -> None:
         """Judge how much of a one-step fit's squared residuals is the simulator's noise."""
         if self._twins:
-            first = self._targets(self.sketch.at(slice(_TWINS)), policy)
+            first = self._targets(self.sketch.at(slice(TWINS)), policy)
             noise = np.var(first - self._targets(self._twins, policy)) / 2
             self.choices.deterministic = bool(noise < _QUIET * variance)
 
