@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
 
 from distampi.errors import SettingsError
-from distampi.sobol import sobol
 from distampi.spec import FROM_NUMPY, Spec
 
 Array: TypeAlias = NDArray[Any]
@@ -124,7 +123,10 @@ class Box(Spec):
 
     def spread(self, n: int, rng: np.random.Generator) -> Array:
         """(n, d) points that cover the box more evenly than random ones (scrambled Sobol)."""
-        return self.from_unit(sobol(self.dim, math.ceil(math.log2(n)), rng)[:n])
+        from scipy.stats import qmc  # slow to import, and only a solve needs it
+
+        points = qmc.Sobol(self.dim, rng=rng).random_base2(math.ceil(math.log2(n)))
+        return self.from_unit(points[:n])
 
 
 class Discrete(Spec):
