@@ -121,20 +121,23 @@ def test_a_replayed_rollout_has_m_steps_and_is_simulated_once():
         assert tally.steps == spent
 
 
-def test_it_resumes_from_any_iteration(hill, tmp_path):
+def test_it_resumes_from_any_iteration(tmp_path):
+    # Solved closely, or else rounding would change the states that the focus follows.
+    method = da.AMPI(n=3000, basis=da.Nystrom(tolerance=1e-7, precision="float64"))
+
     def interrupt(solution):
         if solution.status == "unfinished" and solution.history.num_rows % 13 == 0:
             raise KeyboardInterrupt
 
     for _ in range(100):
         try:
-            resumed = solve(FromTheValley(), da.AMPI(n=6000), out=tmp_path, callback=interrupt)
+            resumed = solve(FromTheValley(), method, out=tmp_path, callback=interrupt)
             break
         except KeyboardInterrupt:
             pass
     states = probes(CarOnHill(), 500)
     assert resumed.status == "converged"
-    assert np.mean(np.abs(resumed.value(states) - hill[0].value(states))) < 0.03
+    assert_allclose(resumed.q(states), solve(FromTheValley(), method).q(states), atol=1e-3)
 
 
 def test_the_level_is_right_where_no_episode_ends():

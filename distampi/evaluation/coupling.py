@@ -14,6 +14,8 @@ from distampi.spaces import Array
 
 #: The most functions in the preconditioner's dense system, and the samples for each of them.
 _COARSE, _SAMPLES_EACH = 1200, 24
+#: One direction, the level of Q, can hold most of the noise, so a few probes would misjudge it.
+_PROBES = 64
 
 
 class System(NamedTuple):
@@ -80,10 +82,10 @@ class Coupling:
         self._vectors, self._images = coarse.vectors, coarse.images
         self._fine = basis.preconditioner(samples)
         # How noise in b spreads into Q, by Hutchinson's estimate.
-        noise = np.tril(self._plain[0]) @ np.random.default_rng(0).normal(size=(size, 8))
+        noise = np.tril(self._plain[0]) @ np.random.default_rng(0).normal(size=(size, _PROBES))
         noise = gram @ cho_solve(self._plain, noise)
         spread = lu_solve(self._coupled, np.kron(system.backed[:, None], noise))[:size]
-        self.dimension = inner(spread, gram @ spread) / 8
+        self.dimension = inner(spread, gram @ spread) / _PROBES
 
     def _uncoupled(
         self, residual: Array, solve: Callable[[Array], Array], penalty: Callable[[Array], Array]
