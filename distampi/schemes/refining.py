@@ -26,7 +26,7 @@ from distampi.spaces import Array
 
 _EPISODES, _ANCHORS = 512, 16384
 #: The focused turns that are averaged. Each has other centres, and so other errors.
-_MEMBERS = 3
+_MEMBERS = 6
 #: The long rollouts that check a turn, the weight that they leave to Q, and the share of its spread
 #: by which they may differ from it.
 _CHECKS, _LEFT, _BELIED = 256, 0.1, 0.1
