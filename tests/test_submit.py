@@ -178,6 +178,31 @@ def test_a_plain_job_refuses_an_out_that_would_vanish(head, tmp_path):
 
 
 @pytest.mark.ray
+def test_a_log_is_shown_whole_and_once_though_a_request_fails(head, tmp_path, monkeypatch):
+    from distampi.runtime.ray.jobs import Dashboard
+
+    seen, log, dashboard = tmp_path / "seen", [], Dashboard(head.url)
+    wait = f"until [ -e {shlex.quote(str(seen))} ]; do sleep 0.1; done"
+    job = client(head).submit_job(entrypoint=f"echo é $((6 * 7)); {wait}; seq 1000; printf end")
+    status, failures = dashboard._client.get_job_status, [ConnectionError()]
+
+    def flaky(job):
+        if failures:
+            raise failures.pop()
+        return status(job)
+
+    def show(text):
+        log.append(text)
+        if "é 42" in text:
+            seen.touch()
+
+    monkeypatch.setattr(dashboard._client, "get_job_status", flaky)
+    assert dashboard.follow(job, show) == 0
+    rest = "".join(f"{number}\n" for number in range(1, 1001)) + "end"
+    assert "".join(log).partition("é 42\n")[2] == rest
+
+
+@pytest.mark.ray
 @pytest.mark.parametrize("token", ["", "not-the-token"])
 def test_the_head_wants_its_token(head, tmp_path, token):
     words = "submit", project(tmp_path / "project"), "--address", head.url, "--out", tmp_path

@@ -9,7 +9,7 @@ import shlex
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
@@ -30,6 +30,7 @@ logger = logging.getLogger("distampi")
 
 #: The seconds that the dashboard may take over a request, and the cluster over the survey.
 ANSWER_SECONDS, SURVEY_SECONDS = 30, 120
+_POLL_SECONDS = 0.1
 _SURVEY = "_distampi_survey.py"
 
 
@@ -176,19 +177,14 @@ class Dashboard:
         while not self._client.get_job_status(job).is_terminal():
             if time.monotonic() > deadline:
                 return False
-            time.sleep(0.2)
+            time.sleep(_POLL_SECONDS)
         return True
 
     def follow(self, job: str, show: Callable[[str], object]) -> int:
         """Show a job's log until it ends, and return its exit status."""
-
-        async def stream() -> None:
-            async for text in self._client.tail_job_logs(job):
-                show(text)
-
         repair = f"The job may still be running: see `{self.command('logs -f', job)}`."
         with self._explained(repair):
-            asyncio.run(stream())
+            asyncio.run(self._show_log(job, show))
             if not self._ends(job, ANSWER_SECONDS):
                 raise ConnectionError("the log broke off.")
             info = self._client.get_job_info(job)
@@ -198,6 +194,32 @@ class Dashboard:
         # With no status of its own, the job left nothing in its log to say why.
         logger.error("job %s %s%s", job, info.status.lower(), "" if code else f": {info.message}")
         return 128 - code if code and code < 0 else code or 1
+
+    async def _show_log(self, job: str, show: Callable[[str], object]) -> None:
+        """Ray's stream closes some 4 s after the job ends, so the log's end is fetched instead."""
+        shown, began = 0, time.monotonic()
+
+        async def stream() -> None:
+            nonlocal shown
+            async for text in self._client.tail_job_logs(job):
+                show(text)
+                shown += len(text)
+
+        streaming, pause = asyncio.create_task(stream()), _POLL_SECONDS
+        while not (await asyncio.wait([streaming], timeout=pause))[0]:
+            if (log := self._final_log(job)) is not None:
+                streaming.cancel()
+                show(log[shown:])
+                return
+            pause = max(_POLL_SECONDS, (time.monotonic() - began) / 50)  # a long job needs few
+        await streaming
+
+    def _final_log(self, job: str) -> str | None:
+        """None while the job runs, or if a request fails: the stream may outlast that."""
+        with suppress(OSError, RuntimeError):
+            if self._client.get_job_status(job).is_terminal():
+                return self._client.get_job_logs(job)
+        return None
 
     def stop(self, job: str) -> None:
         with self._explained(f"Stop the job with `{self.command('stop', job)}`."):

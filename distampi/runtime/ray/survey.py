@@ -25,10 +25,10 @@ def source_digest() -> str:
 
 if __name__ == "__main__":
     # Of two copies of a package, the one that is found first is the one that is imported.
-    found = reversed(list(importlib.metadata.distributions()))
+    found = reversed([package.metadata for package in importlib.metadata.distributions()])
     report = {
         "python": platform.python_version(),
-        "packages": {package.metadata["Name"]: package.version for package in found},
+        "packages": {package["Name"]: package["Version"] for package in found},
         "source": source_digest(),
     }
     print(MARK + json.dumps(report))
