@@ -14,7 +14,7 @@ import distampi as da
 from distampi.batch import Batch
 from distampi.data.simulated import Simulated
 from distampi.data.source import Fixed
-from distampi.runtime.pool import Pooled, open_pool
+from distampi.runtime.pool import Pooled, open_pool, same_workers
 from faults import METHOD, assert_calm, eventually, gone, running
 
 BLOCKS = 24
@@ -56,6 +56,20 @@ def test_no_cluster_means_the_one_that_the_process_is_in(ray_cluster):
         pids = [member.badge.pid for member in pool.crew.members]
     assert pids
     assert os.getpid() not in pids
+    eventually(lambda: all(map(gone, pids)))
+
+
+def test_pools_may_share_actors_and_replace_one_that_died_between_them(ray_cluster):
+    cluster = da.Ray(workers=2)
+    with same_workers():
+        da.solve(da.problems.Replacement(price=5.0), METHOD, cluster=cluster)
+        with pool_of(cluster) as pool:
+            dead, kept = (member.badge.pid for member in pool.crew.members)
+        os.kill(dead, signal.SIGKILL)
+        assert_calm(da.solve(da.problems.Replacement(), METHOD, cluster=cluster))
+        pids = [member.badge.pid for member in pool.crew.members]
+        assert kept in pids
+        assert dead not in pids
     eventually(lambda: all(map(gone, pids)))
 
 

@@ -6,7 +6,8 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -129,6 +130,24 @@ def head_device(cluster: Local | Ray | None, device: Device) -> Device:
     return device
 
 
+class Lease(NamedTuple):
+    """Ray's actors by their settings and device, and what stops them."""
+
+    crews: dict[tuple[Ray, Device], Any]
+    exits: ExitStack
+
+
+_LEASE: ContextVar[Lease | None] = ContextVar("lease", default=None)
+
+
+@contextmanager
+def same_workers() -> Iterator[None]:
+    """Let pools that follow one another in this block share one start of Ray and its actors."""
+    with ExitStack() as exits:
+        exits.callback(_LEASE.reset, _LEASE.set(Lease({}, exits)))
+        yield
+
+
 @contextmanager
 def open_pool(
     cluster: Local | Ray | None, source: Source, code: Any = (), device: Device | None = None
@@ -148,5 +167,5 @@ def open_pool(
         else:
             from distampi.runtime.ray.pool import ray_pool
 
-            with ray_pool(cluster, source, code, device) as actors:
+            with ray_pool(cluster, source, code, device, _LEASE.get()) as actors:
                 yield actors

@@ -113,8 +113,7 @@ class Crew:
             # Listing a large cluster is slow, so it gets a fixed share of the head's time.
             self._next_census = now + max(_CENSUS_SECONDS, 50 * (time.monotonic() - now))
         for _ in range(self._wanted - len(self.members) - len(self._starting)):
-            handle = self._class.remote()
-            self._starting[handle.start.remote(self._source, self._settings, self.device)] = handle
+            self._start(self._class.remote())
         if self._starting:
             for reference in finished(list(self._starting), seconds):
                 self._welcome(reference)
@@ -122,6 +121,20 @@ class Crew:
             self._staffed = now
         elif now - self._staffed > self._settings.wait:
             raise self._failure()
+
+    def _start(self, handle: Any) -> None:
+        self._starting[handle.start.remote(self._source, self._settings, self.device)] = handle
+
+    def _handles(self) -> list[Any]:
+        return [member.handle for member in self.members] + [*self._starting.values()]
+
+    def reassign(self, packed: bytes) -> None:
+        """Start the same actors afresh on another source. They must be assembled again."""
+        handles = self._handles()
+        self._source, self.members, self._starting, self.losses = ray.put(packed), [], {}, 0
+        for handle in handles:
+            handle.close.remote()
+            self._start(handle)
 
     def _failure(self) -> ClusterError:
         if self._failed_start:
@@ -170,5 +183,5 @@ class Crew:
                 closing = [member.handle.close.remote() for member in self.members]
                 ray.wait(closing, num_returns=len(closing), timeout=1.0)
         finally:
-            for handle in [member.handle for member in self.members] + [*self._starting.values()]:
+            for handle in self._handles():
                 ray.kill(handle)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import reduce
 from typing import Any
 
@@ -15,7 +15,7 @@ from distampi.data.source import Source
 from distampi.errors import ClusterError
 from distampi.rkhs.devices import Device
 from distampi.runtime.clusters import Ray
-from distampi.runtime.pool import Order, add
+from distampi.runtime.pool import Lease, Order, add
 from distampi.runtime.ray import shipping
 from distampi.runtime.ray.actor import Request
 from distampi.runtime.ray.connection import connected
@@ -29,20 +29,22 @@ Totals = list[tuple[Member, Any]]
 
 
 @contextmanager
-def ray_pool(settings: Ray, source: Source, code: Any, device: Device) -> Iterator["RayPool"]:
+def ray_pool(
+    settings: Ray, source: Source, code: Any, device: Device, lease: Lease | None
+) -> Iterator["RayPool"]:
     # Functions travel with each order. Sent now too, one that cannot travel is found at once.
     cargo = source, list(filter(callable, code))
-    with (
-        shipping.packed(cargo, source.name, code) as packed,
-        connected(settings, device),
-        machine.blas_threads(1),
-    ):
-        crew = Crew(settings, packed, device)
-        try:
+    with shipping.packed(cargo, source.name, code) as packed, ExitStack() as own:
+        crews, exits = lease or Lease({}, own)
+        if crew := crews.get((settings, device)):
+            crew.reassign(packed)
+        else:
+            exits.enter_context(connected(settings, device))
+            crew = crews[settings, device] = Crew(settings, packed, device)
+            exits.callback(crew.disband)
+        with machine.blas_threads(1):
             crew.assemble()
             yield RayPool(crew, settings)
-        finally:
-            crew.disband()
 
 
 class RayPool:
