@@ -10,13 +10,13 @@ from dataclasses import replace
 
 import numpy as np
 from scipy.linalg import cho_factor, cho_solve
-from scipy.sparse.linalg import LinearOperator, gmres
 
 from distampi.batch import Batch
 from distampi.bellman.policy import Policy
 from distampi.bellman.rollouts import Feasible, with_next_policy, with_targets
 from distampi.rkhs.basis import Basis
 from distampi.rkhs.function import QFunction
+from distampi.rkhs.krylov import gmres
 from distampi.spaces import Array
 
 #: The most coarse functions, over all actions, and the samples that each of them needs.
@@ -58,14 +58,14 @@ class Extrapolation:
             rows = self._there @ e[:-1].reshape(len(self._mix), -1).T
             return discounts * (np.einsum("nj,nj->n", rows, policy) + e[-1])
 
-        side = self._fit(new - old, damping)
-        system = LinearOperator(
-            (len(side),) * 2, lambda e: e - self._fit(following(e), damping), dtype=float
-        )
-        gamma = sketch.discounts.max()
+        def system(e: Array) -> Array:
+            return e - self._fit(following(e), damping)
+
+        side, gamma = self._fit(new - old, damping), sketch.discounts.max()
         # The constant first: it can be so large that the rest would vanish in the tolerance.
         level = np.append(np.zeros(len(side) - 1), side[-1] / (1 - discounts.mean()))
-        e = gmres(system, side - system @ level, rtol=1e-3 * (1 - gamma), restart=100, maxiter=1)[0]
+        rest = side - system(level)
+        e = gmres(system, rest, 1e-3 * (1 - gamma) * float(np.linalg.norm(rest)), depth=100)
         # The true rest obeys this bound. That of a sample whose system is near singular may not.
         bound = 1.1 * np.abs(new - old - (1 - discounts) * level[-1]).max() / (1 - gamma)
         reach = np.abs(following(e)).max()

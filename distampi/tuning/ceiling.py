@@ -39,7 +39,8 @@ def ceiling(domain: Domain, sample: Batch, bonus: float, *, noisy: bool) -> Ceil
     rarest = max(np.bincount(taken, minlength=count).min() / sample.n, 0.1 / count)
     normals, cuts = _tree(unit, _EACH / rarest)
     here, ended = leaves(box, normals, cuts, sample.states), sample.discounts == 0
-    if ended.all() or (ended.any() and _means(here * count + taken, ended)[ended].mean() < _SURE):
+    groups = here * count + taken
+    if ended.all() or (ended.any() and _means(groups, ended)[ended].mean() < _SURE):
         return None
 
     # No row may happen to leave a region if moves are short, so each is also made long enough to.
@@ -48,7 +49,7 @@ def ceiling(domain: Domain, sample: Batch, bonus: float, *, noisy: bool) -> Ceil
     further = box.from_unit(unit + np.sign(move) * np.maximum(np.abs(move), reach))
     rewards = sample.rewards.copy()
     if noisy:
-        rewards[~ended] = _mean_rewards(domain, sample.at(~ended))
+        rewards[~ended] = _mean_rewards(domain, sample.at(~ended), groups[~ended])
     rewards += bonus + ~ended * _unsampled(here, rewards, ended)
 
     order = np.argsort(here, kind="stable")
@@ -91,16 +92,18 @@ def _tree(unit: Array, least: float) -> tuple[Array, Array]:
     return np.eye(unit.shape[1])[axes], cuts
 
 
-def _mean_rewards(domain: Domain, sample: Batch) -> Array:
-    """A smooth fit, but no further from each reward than noise explains: rewards may jump too."""
+def _mean_rewards(domain: Domain, sample: Batch, groups: Array) -> Array:
+    """A smooth fit. Rewards may jump too, so it yields to any group or row beyond noise's reach."""
     rewards = sample.rewards
     if sample.n < 32 or not np.ptp(rewards):
         return rewards
     search, start = Search(domain, sample), rules.kernel(None, domain)
-    found = search.improve(start, rewards, scales=True, orders=[], caution=0)
-    fit = search.fitted(found, rewards)
-    noise = 6 * np.median(np.abs(fit - rewards))  # four standard deviations, if it is normal
-    return np.clip(fit, rewards - noise, rewards + noise)
+    fit = search.fitted(search.improve(start, rewards, scales=True, orders=[], caution=0), rewards)
+    missed = _means(groups, rewards - fit)
+    noise = 1.6 * np.median(np.abs(rewards - fit - missed))  # about σ, if it is normal
+    reach = 6 * noise / np.sqrt(np.bincount(groups)[groups])
+    fit += missed - np.clip(missed, -reach, reach)
+    return np.clip(fit, rewards - 10 * noise, rewards + 10 * noise)
 
 
 def _unsampled(regions: Array, rewards: Array, ended: Array) -> Array:
