@@ -60,6 +60,8 @@ class State:
     converged: bool = False
     #: The root mean square of the last fit's residuals.
     noise: float = 0.0
+    #: The fits in a row that rose above any possible value, until they count as proof of a cliff.
+    excesses: int = 0
     #: The standard deviation that noise leaves in the level of Q.
     level_error: float = 0.0
     guard: dict[str, Any] = field(default_factory=dict)

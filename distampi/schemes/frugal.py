@@ -144,6 +144,8 @@ class Frugal(Accelerated):
             state.rollouts = 0
             return
         proposal = self._extrapolated(before, fit)
+        excesses = state.excesses
+        self._mind_overshoot(fit)
         if self._may_jump and self.evaluation.horizon == 1:  # cliffs grow after the last study
             self._tuner.weigh_noise(before, fit.noise**2)
         self._mind_progress(rms(self._shape(change)), fit)
@@ -162,6 +164,10 @@ class Frugal(Accelerated):
         else:  # half a step keeps the policy's noise down, and breaks cycles of length two
             state.q = blend(state.q if state.averaged else None, proposal, 0.5)
             self._mind_average(proposal, fit, change)
+        if state.excesses > excesses:  # the targets may be about to change
+            state.converged, state.rollouts = False, 0
+            if self.policy.ceiling:
+                self._average, state.averaged = Average(), 0
         state.settling, state.average = vars(self._settling), vars(self._average)
         state.choices = vars(self._tuner.choices)
 

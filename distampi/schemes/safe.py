@@ -7,6 +7,7 @@ import numpy as np
 
 from distampi.bellman.backups import Given, Minimax
 from distampi.bellman.policy import Policy
+from distampi.bellman.regions import Ceiling
 from distampi.bellman.rollouts import values
 from distampi.rkhs.basis import Fit
 from distampi.rkhs.function import GivenQ, QFunction
@@ -18,6 +19,8 @@ from distampi.tuning.tuner import Tuner
 
 #: Each rung of the ladder of sample sizes has so many times the samples of the one below.
 RUNG = 8
+#: So many fits in a row must overshoot, each by this share of its range.
+_EXCESSES, _OVERSHOOT = 3, 0.02
 
 
 class Safe(Scheme):
@@ -72,12 +75,29 @@ class Safe(Scheme):
 
     def policy_of(self, q: QFunction | GivenQ) -> Policy:
         """Q₀ is left as it is: it may lie outside the limits, and a constant does no harm."""
-        policy = super().policy_of(q)
         if not self.state.q:
-            return policy
-        bonus, highest = policy.bonus_range()[1], self.state.rewards[1]
-        ceiling = self._tuner.ceiling(bonus, highest) if self._may_jump else None
-        return replace(policy, limits=self._limits, ceiling=ceiling)
+            return super().policy_of(q)
+        ceiling = self._ceiling if self.state.excesses >= _EXCESSES else None
+        return replace(super().policy_of(q), limits=self._limits, ceiling=ceiling)
+
+    @property
+    def _ceiling(self) -> Ceiling | None:
+        bonus = Policy(self.start, self.backup).bonus_range()[1]
+        return self._tuner.ceiling(bonus, self.state.rewards[1])
+
+    def _mind_overshoot(self, fit: Fit) -> None:
+        """A sample's ceiling may be too low in places, so it waits for proof that it is needed.
+
+        That is a run of fits that rise above its highest point, and above where Q began.
+        """
+        state, given = self.state, self.context.method.initial_q
+        if state.excesses >= _EXCESSES or not (self._may_jump and (ceiling := self._ceiling)):
+            return
+        began = state.start if callable(given) else float(given or 0)
+        top = max(ceiling.heights.max(), min(began, self._limits[1]))
+        values = self.at_probes(fit.q)
+        over = values.max() > top + _OVERSHOOT * np.ptp(values)
+        state.excesses = state.excesses + 1 if over else 0
 
     @property
     def _may_jump(self) -> bool:

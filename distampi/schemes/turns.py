@@ -143,6 +143,7 @@ class Turns(Safe):
     def advance(self, fit: Fit, change: Array, tally: Tally) -> None:
         state, steps, logged = self.state, self.evaluation.horizon, self.context.source.rows
         state.q, state.fits = self._levelled(fit, steps), state.fits + 1
+        self._mind_overshoot(fit)
         wanted = _EPOCH / (1 - self.domain.gamma) / steps - 1e-6
         moving = logged or np.abs(change).max() > _STILL * fit.noise
         if moving and state.fits < min(wanted, _MOST_FITS):

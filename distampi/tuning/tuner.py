@@ -109,7 +109,7 @@ class Tuner(Sketcher):
         scales = given is None or given.lengthscale is None
         caution = 2 * math.log(self._method.n / self.sketch.n)
         found = self._search.improve(start, targets, scales=scales, orders=orders, caution=caution)
-        if scales and smoothest < math.inf and self._source.rows:
+        if scales and smoothest < math.inf and self._source.rows and self.tally.terminated:
             found = self._search.trial(_guarded(found.kernel), targets)
         chosen = found.kernel if free else self.kernel.replace(lengthscale=found.kernel.lengthscale)
         choices.kernel = chosen.model_dump(mode="json")
