@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 _WHOLE, _REAL, _TEXT = pa.int64(), pa.float64(), pa.string()
@@ -37,19 +36,6 @@ SCHEMA = pa.schema(
 )
 
 
-def _cell(value: Any, kind: pa.DataType) -> pa.Array:
-    """`pa.array([value], kind)`, without its import of pandas."""
-    if value is None:
-        return pa.nulls(1, kind)
-    if kind == _TEXT:
-        text = value.encode()
-        parts = [np.array([0, len(text)], np.int32), text]
-    else:
-        parts = [np.array([value], np.int64 if kind == _WHOLE else np.float64)]
-    return pa.Array.from_buffers(kind, 1, [None, *map(pa.py_buffer, parts)])
-
-
 def extended(history: pa.Table, row: dict[str, Any]) -> pa.Table:
     """The history with one more row."""
-    cells = [_cell(row.get(field.name), field.type) for field in SCHEMA]
-    return pa.concat_tables([history, pa.Table.from_arrays(cells, schema=SCHEMA)]).combine_chunks()
+    return pa.concat_tables([history, pa.Table.from_pylist([row], SCHEMA)]).combine_chunks()

@@ -1,35 +1,21 @@
-"""Batches as Arrow record batches, without copies, and as Arrow IPC files.
+"""Batches as Arrow record batches, without copies, and as Arrow IPC files."""
 
-`pa.array` and `Array.to_numpy` are avoided: where pandas is installed they import it, which takes
-a fifth of a second in every worker.
-"""
-
-import numpy as np
 import pyarrow as pa
 
 from distampi.batch import ABSENT, Batch
 from distampi.spaces import Array
 
 
-def flat_column(array: Array) -> pa.Array:
-    """An array's entries as one column."""
-    flat = array.ravel()
-    if flat.dtype.kind not in "fiu" or not flat.dtype.isnative:  # Arrow lays these out otherwise
-        return pa.array(flat)
-    kind = pa.from_numpy_dtype(flat.dtype)
-    return pa.Array.from_buffers(kind, flat.size, [None, pa.py_buffer(flat)])
-
-
 def _column(array: Array) -> pa.Array:
-    flat = flat_column(array)
+    flat = pa.array(array.ravel())
     return flat if array.ndim == 1 else pa.FixedSizeListArray.from_arrays(flat, array.shape[1])
 
 
 def to_numpy(column: pa.Array) -> Array:
     """A column of numbers as (n,), and one of fixed-size lists as (n, k)."""
     if pa.types.is_fixed_size_list(column.type):
-        return to_numpy(column.flatten()).reshape(len(column), column.type.list_size)
-    return np.from_dlpack(column)
+        return column.flatten().to_numpy().reshape(len(column), column.type.list_size)
+    return column.to_numpy()
 
 
 def to_arrow(batch: Batch) -> pa.RecordBatch:

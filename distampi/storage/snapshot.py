@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 
 from distampi.bellman.backups import Backup
 from distampi.bellman.support import Support, class_count
-from distampi.data.arrow import encode, flat_column, to_numpy
+from distampi.data.arrow import encode
 from distampi.data.folder import Folder
 from distampi.errors import StorageError
 from distampi.rkhs.function import QFunction
@@ -45,13 +45,9 @@ def write(folder: Folder, content: dict[str, Any], history: pa.Table) -> None:
     arrays: dict[str, Array] = {}
     body = {"format": FORMAT, "version": VERSION, **_flatten(content, "", arrays), "files": {}}
     row = {
-        name: pa.LargeListArray.from_arrays(flat_column(np.array([0, a.size])), flat_column(a))
-        for name, a in arrays.items()
+        name: pa.LargeListArray.from_arrays([0, a.size], a.ravel()) for name, a in arrays.items()
     }
-    for role, table in (
-        ("arrays", pa.Table.from_arrays(list(row.values()), list(row))),
-        ("history", history),
-    ):
+    for role, table in (("arrays", pa.table(row)), ("history", history)):
         data = encode(table)
         digest = _digest(data)
         body["files"][role] = {"name": f"{role}-{digest[:16]}.arrow", "sha256": digest}
@@ -139,6 +135,7 @@ def _inflate(value: Any, arrays: pa.Table) -> Any:
     if not isinstance(value, dict):
         return value
     if "array" in value:
-        return to_numpy(arrays[value["array"]][0].values).reshape(value["shape"]).copy()
+        # Not `to_numpy`, which takes a fifth of a second to import pandas where that is installed.
+        return np.from_dlpack(arrays[value["array"]][0].values).reshape(value["shape"]).copy()
     value = {key: _inflate(item, arrays) for key, item in value.items()}
     return functions.restore(value) if "weights" in value else value
