@@ -23,25 +23,27 @@ def solve(
     from distampi.diagnostics import diagnose
     from distampi.logs import Transitions
     from distampi.rkhs import devices
+    from distampi.runtime.pool import same_workers
 
     settings = Config.read(config)
     problem, cluster = settings.source(), settings.cluster_with(workers, address)
-    with display.progress(settings.method) as report:
-        solution = ampi.solve(
-            problem,
-            settings.method,
-            seed=settings.seed,
-            cluster=cluster,
-            out=out,
-            device=settings.device_with(device),
-            keep_rollouts=settings.keep_rollouts,
-            callback=report,
-        )
-    display.show(display.summary(problem, solution, cluster))
-    print(f"\n{display.as_config(solution)}", flush=True)
-    if isinstance(problem, Transitions):
-        display.show(display.log_coverage(problem))
-        return
-    with devices.using(solution.device):
-        found = diagnose(problem, solution, seed=settings.seed, cluster=cluster)
-    display.show(display.diagnosis(found))
+    with same_workers():
+        with display.progress(settings.method) as report:
+            solution = ampi.solve(
+                problem,
+                settings.method,
+                seed=settings.seed,
+                cluster=cluster,
+                out=out,
+                device=settings.device_with(device),
+                keep_rollouts=settings.keep_rollouts,
+                callback=report,
+            )
+        display.show(display.summary(problem, solution, cluster))
+        print(f"\n{display.as_config(solution)}", flush=True)
+        if isinstance(problem, Transitions):
+            display.show(display.log_coverage(problem))
+            return
+        with devices.using(solution.device):
+            found = diagnose(problem, solution, seed=settings.seed, cluster=cluster)
+        display.show(display.diagnosis(found))
