@@ -199,7 +199,8 @@ def test_a_log_is_shown_whole_and_once_though_a_request_fails(head, tmp_path, mo
     monkeypatch.setattr(dashboard._client, "get_job_status", flaky)
     assert dashboard.follow(job, show) == 0
     rest = "".join(f"{number}\n" for number in range(1, 1001)) + "end"
-    assert "".join(log).partition("é 42\n")[2] == rest
+    assert "".join(log) == client(head).get_job_logs(job)
+    assert "".join(log).endswith(rest)
 
 
 @pytest.mark.ray
