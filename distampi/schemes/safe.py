@@ -95,8 +95,8 @@ class Safe(Scheme):
             return
         began = state.start if callable(given) else float(given or 0)
         top = max(ceiling.heights.max(), min(began, self._limits[1]))
-        values = self.at_probes(fit.q)
-        over = values.max() > top + _OVERSHOOT * np.ptp(values)
+        fitted = self.at_probes(fit.q)
+        over = fitted.max() > top + _OVERSHOOT * np.ptp(fitted)
         state.excesses = state.excesses + 1 if over else 0
 
     @property

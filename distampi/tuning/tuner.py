@@ -34,6 +34,7 @@ _SAMPLES_EACH = 12
 _LEAST_RIDGE = 1e-12
 #: What the search's few centres take for noise is this much less once there are many.
 _FINER = 8
+#: The most that the shortest length scale may be, on a log with cliffs.
 _GUARDED = 0.3
 
 
