@@ -17,7 +17,7 @@ from harness import table, timed
 import distampi as da
 from distampi import truth
 
-HILL, ROWS, LOGS = da.problems.CarOnHill(), 55_000, 5
+HILL, ROWS, LOGS = da.problems.CarOnHill(), 55_000, 10
 LARGE = da.problems.Manufactured(dim=2, gamma=0.9)
 
 
@@ -72,7 +72,7 @@ def from_rows(*rows):
 
 
 def hill():
-    row = table("starts", "score", "its range", "seconds", "trees' score", "seconds", "speed-up")
+    row = table("starts", "score", "by log", "seconds", "trees' score", "seconds", "speed-up")
     from_rows(*(part[:5000] for part in random_episodes(valley, np.random.default_rng(99))))
     for name, starts in {
         "valley": valley,
@@ -84,9 +84,7 @@ def hill():
             runs = [timed(solver, *rows) for solver in (from_rows, extra_trees)]
             results.append([x for seconds, policy in runs for x in (HILL.score(policy), seconds)])
         scores, (ours, fast, theirs, slow) = np.array(results)[:, 0], np.mean(results, axis=0)
-        row(
-            name, ours, f"{scores.min():.3f} to {scores.max():.3f}", fast, theirs, slow, slow / fast
-        )
+        row(name, ours, " ".join(f"{x:.3f}" for x in scores), fast, theirs, slow, slow / fast)
 
 
 def simulator():

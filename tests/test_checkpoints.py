@@ -5,7 +5,9 @@ import json
 import os
 import shutil
 import threading
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 import distampi as da
@@ -57,6 +59,22 @@ def test_the_default_scheme_resumes_after_every_iteration(tmp_path):
     for done in range(1, iterations):
         begin(tmp_path, done, method)
     assert resume(tmp_path, method) == [iterations]
+
+
+@pytest.mark.parametrize(
+    ("scheme", "problem", "done"),
+    [("frugal", PROBLEM, 2), ("refining", da.problems.CarOnHill(gamma=0.8), 5)],
+)
+def test_a_run_that_version_0_2_began_resumes(tmp_path, scheme, problem, done):
+    out = shutil.copytree(Path(__file__).parent / "data" / "runs-0.2.0" / scheme, tmp_path / "run")
+    method, before = da.AMPI(n=2000, basis=da.Nystrom(centers=24)), da.load(out).history
+    resumed = da.solve(problem, method, out=out)
+    assert before.num_rows == done < resumed.history.num_rows
+    assert resumed.history.slice(0, done)["seconds"] == before["seconds"]
+    assert resumed.status == "converged"
+    states = problem.domain.states.sample(500, np.random.default_rng(0))
+    expected = da.solve(problem, method).q(states)
+    assert np.abs(resumed.q(states) - expected).mean() < 0.1 * expected.std()
 
 
 def flip(path):
