@@ -62,6 +62,16 @@ def test_a_smaller_n_takes_other_rows_each_time(tmp_path):
     assert 800 < len(set(first.sample.rewards) & set(second.sample.rewards)) < 1200
 
 
+def test_a_smaller_n_stops_at_the_logs_own_noise_and_reports_it():
+    log = log_of(Manufactured(dim=1, gamma=0.99), 20_000)
+    whole, halves = (solve(log, da.AMPI(n=n)) for n in (log.n, log.n // 2))
+    errors = [solution.history["level_error"][-1].as_py() for solution in (whole, halves)]
+    assert errors[1] == pytest.approx(errors[0], rel=0.2)
+    assert abs(np.mean(halves.q(probes(log)) - whole.q(probes(log)))) < 2 * errors[0]
+    assert halves.status == "converged"
+    assert halves.history.num_rows < 60
+
+
 def test_the_parts_of_a_log_share_out_its_rows_and_know_their_own():
     log = log_of(Drift(), 5001)
     parts = [Logged(log).part(k, 3, seed=1) for k in range(3)]

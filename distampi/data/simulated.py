@@ -48,6 +48,9 @@ class Simulated:
         states = box.spread(n, rng) if self.uniform else simulator.states(n, rng)
         return Batch(states, simulator.actions(states, rng))
 
+    def population(self, n: int) -> float:
+        return np.inf
+
     def recurring(self, most: int) -> Batch | None:
         return None
 

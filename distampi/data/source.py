@@ -119,6 +119,9 @@ class Source(Protocol):
     def pilot(self, n: int, rng: np.random.Generator) -> Batch:
         """About n states and actions from τ, for the coordinator's own use."""
 
+    def population(self, n: int) -> float:
+        """The number of transitions that draws of n choose among."""
+
     def recurring(self, most: int) -> Batch | None:
         """The pairs that every draw has, if they are the same each time and at most so many.
 

@@ -86,6 +86,10 @@ class Logged:
         rows = rng.choice(self._sample.n, min(n, self._sample.n), replace=False)
         return self._sample.at(rows)
 
+    def population(self, n: int) -> float:
+        """A few rows come from the sample, which is far less to read."""
+        return self._sample.n if 2 * n <= self._sample.n and self.fold[1] == 1 else self.rows
+
     def recurring(self, most: int) -> Batch | None:
         if self._sample.n < self.log.n or self.rows > most:
             return None
@@ -101,8 +105,8 @@ class Logged:
 
     def draw(self, seed: int, iteration: int, n: int, labelling: Labelling) -> Draw:
         """All rows if n allows, and otherwise another random n of them each time."""
-        if n < self.rows and 2 * n <= self._sample.n < self.log.n and self.fold[1] == 1:
-            rows = self.pilot(n, generator(seed, "rows", iteration))  # far less to read
+        if self.population(n) < self.rows:
+            rows = self.pilot(n, generator(seed, "rows", iteration))
             return _Sampled(rows, iteration, labelling)
         ends = np.concatenate([[0], self.sizes.cumsum()])
         counts = np.diff([int(end) * min(n, self.rows) // self.rows for end in ends])

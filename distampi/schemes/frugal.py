@@ -227,14 +227,18 @@ class Frugal(Accelerated):
         error = self._average.add(proposal, at, 2 * self._window)
         # The level has only one degree of freedom, so its error is computed and not observed.
         single, leak = self.level_noise(fit, float(self._tuner.sketch.discounts.mean()))
-        state.level_error = single / (1 - leak) / math.sqrt(self._average.count)
+        # Parts of a log share its noise, which no mean of them removes.
+        shared = single / (1 - leak) * math.sqrt(self.n / self.source.population(self.n))
+        drawn = single / (1 - leak) / math.sqrt(self._average.count)
+        state.level_error = math.hypot(shared, drawn)
         floor = self._floor(fit, self.at_probes(proposal))
         if error is None or rms(change) > 6 * fit.statistical_error + 2 * floor:
             return
         goal = state.typical_change / 2 + floor
         level_goal = max(goal, single / math.sqrt(1 - leak**2))  # the printed algorithm's
         if not levels:
-            state.converged = state.level_error <= level_goal and error <= 2 * level_goal
+            level_goal = max(level_goal, shared / 3)
+            state.converged = drawn <= level_goal and error <= 2 * level_goal
         elif error <= goal:
             steps = (fit.noise / (1 - leak) / level_goal) ** 2 if level_goal else 0.0
             state.q, self._average = self._average.mean, Average()
