@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +15,7 @@ from distampi.data.folder import Folder
 from distampi.storage import lease
 from distampi.storage.checkpoints import KEPT
 from faults import METHOD, after, assert_calm, calm, contents
+from toys import ROOT, probes
 
 PROBLEM = da.problems.Replacement()
 LONGER = METHOD.replace(iterations=6, backup=da.MirrorDescent(temperature=5.0))
@@ -66,13 +66,13 @@ def test_the_default_scheme_resumes_after_every_iteration(tmp_path):
     [("frugal", PROBLEM, 2), ("refining", da.problems.CarOnHill(gamma=0.8), 5)],
 )
 def test_a_run_that_version_0_2_began_resumes(tmp_path, scheme, problem, done):
-    out = shutil.copytree(Path(__file__).parent / "data" / "runs-0.2.0" / scheme, tmp_path / "run")
+    out = shutil.copytree(ROOT / "tests" / "data" / "runs-0.2.0" / scheme, tmp_path / "run")
     method, before = da.AMPI(n=2000, basis=da.Nystrom(centers=24)), da.load(out).history
     resumed = da.solve(problem, method, out=out)
     assert before.num_rows == done < resumed.history.num_rows
     assert resumed.history.slice(0, done)["seconds"] == before["seconds"]
     assert resumed.status == "converged"
-    states = problem.domain.states.sample(500, np.random.default_rng(0))
+    states = probes(problem, 500)
     expected = da.solve(problem, method).q(states)
     assert np.abs(resumed.q(states) - expected).mean() < 0.1 * expected.std()
 

@@ -200,6 +200,7 @@ def test_a_log_is_shown_whole_and_once_though_a_request_fails(head, tmp_path, mo
     assert dashboard.follow(job, show) == 0
     rest = "".join(f"{number}\n" for number in range(1, 1001)) + "end"
     assert "".join(log) == client(head).get_job_logs(job)
+    assert "".join(log).count("é 42\n") == 1
     assert "".join(log).endswith(rest)
 
 
