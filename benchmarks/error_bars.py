@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 from harness import table
-from suite import DEVELOPMENT, HELD_OUT
+from exact import DEVELOPMENT, HELD_OUT
 
 import distampi as da
 from distampi import truth
