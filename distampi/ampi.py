@@ -2,9 +2,9 @@
 
 import operator
 import time
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -12,16 +12,14 @@ import pyarrow as pa
 from distampi import history, preflight
 from distampi.data.folder import Folder, Location
 from distampi.data.source import Source
-from distampi.errors import SettingsError
+from distampi.errors import AccuracyWarning, SettingsError
 from distampi.loading import restore
 from distampi.method import AMPI
 from distampi.rkhs.devices import Device
 from distampi.runtime.clusters import Local, Ray
-from distampi.runtime.pool import Pooled, head_device, open_pool
-from distampi.schemes.base import Context, Scheme
-from distampi.schemes.frugal import Frugal
-from distampi.schemes.literal import Literal
-from distampi.schemes.refining import Refining
+from distampi.runtime.pool import head_device, open_pool
+from distampi.schemes import resuming
+from distampi.schemes.base import Run, Scheme
 from distampi.solution import Solution, assemble
 from distampi.storage import checkpoints
 
@@ -63,7 +61,7 @@ def solve(
     data, method = preflight.admit(source, method, seed, device)
     seed, folder = operator.index(seed), None if out is None else Folder.at(out)
     with ExitStack() as exits:
-        store, state, rows = None, {}, history.SCHEMA.empty_table()
+        store, stored, rows = None, None, history.SCHEMA.empty_table()
         if folder:
             store = exits.enter_context(
                 checkpoints.claim(folder, preflight.identity(data, method, seed))
@@ -73,78 +71,69 @@ def solve(
                 if stored["status"] != "unfinished":
                     reference = getattr(method.backup, "reference", None)
                     here = head_device(cluster, device)
-                    return restore(stored, rows, data.feasible, reference, here)
-                state = stored["state"]
+                    return _announced(restore(stored, rows, data.feasible, reference, here))
         pool = exits.enter_context(open_pool(cluster, data, [source, *method.functions()], device))
-        clock = _Clock()
-        # A checkpoint shows by its fields which of the default's two schemes wrote it.
-        kind = Literal if method.literal else Refining if "turn" in state else Frugal
-        scheme: Scheme = kind(Context(method, data, pool, seed), state)
+        clock, run = _Clock(), Run(method, data, pool, seed, folder if keep_rollouts else None)
+        with run.setting_up():
+            scheme = resuming.scheme_for(run, stored)
         while True:
-            scheme = scheme.successor()
-            row = _iterate(scheme, folder if keep_rollouts else None, clock)
-            rows = history.extended(rows, row)
+            rows = history.extended(rows, _iterate(scheme, run, clock))
             solution = _so_far(scheme, data, rows)
             if store:
-                state = vars(scheme.state) if solution.status == "unfinished" else {}
+                state = resuming.stored(scheme) if solution.status == "unfinished" else {}
                 store.write(solution.describe() | {"state": state}, rows)
                 clock.checkpoint = clock.lap()
             if callback:
                 callback(solution)
                 clock.lap()
             if solution.status != "unfinished":
-                return solution
+                return _announced(solution)
 
 
-def _iterate(scheme: Scheme, archive: Folder | None, clock: "_Clock") -> dict[str, Any]:
-    """One turn of Algorithm 1 or 2. Return its row of the history."""
-    *_, pool, seed = scheme.context
-    scheme.prepare()
-    basis, evaluation, k = scheme.basis, scheme.evaluation, scheme.state.iteration
-    setup = clock.lap()
+def _announced(solution: Solution) -> Solution:
+    if solution.status == "inaccurate":
+        warnings.warn(solution.history["reason"][-1].as_py(), AccuracyWarning, stacklevel=3)
+    return solution
 
-    # Broadcast Q_k, whose backup is the policy π_{k+1} (equation 6). The workers draw n pairs
-    # from τ, follow the policy for m steps, and keep the targets (equation 7).
-    labelling = replace(evaluation.labelling(scheme.policy), archive=archive)
-    draw = scheme.source.draw(seed, k, scheme.n, labelling)
-    samples = Pooled(pool, draw, keep=not (basis.one_pass and evaluation.one_pass))
 
-    # Fit Q_{k+1} to them (equation 8 or 9), from sums that the workers return.
-    fit = evaluation.fit(basis, samples, scheme.start, scheme.probes, centred=scheme.centred)
-    tally = samples.ledger.tally
-    figures = scheme.absorb(fit, tally)
-    extra, scheme.extra_steps = scheme.extra_steps, 0
-
-    seconds, simulating = clock.lap(), tally.seconds / min(pool.threads, draw.blocks)
+def _iterate(scheme: Scheme, run: Run, clock: "_Clock") -> dict[str, Any]:
+    """Take one iteration. Return its row of the history."""
+    samples, steps, basis, fit, figures = scheme.iterate()
+    values, tally, pool = run.at_probes(fit.q), samples.tally, run.pool
+    ledgers, setup, run.ledgers, run.setup_seconds = run.ledgers, run.setup_seconds, [], 0.0
+    seconds, passing = clock.lap(), sum(ledger.seconds for ledger in ledgers)
+    simulating = min(sum(ledger.simulating for ledger in ledgers), passing)
     lost, clock.recoveries = pool.recoveries - clock.recoveries, pool.recoveries
     return {
-        "iteration": k + 1,
+        "iteration": scheme.state.iteration,
         "samples": tally.samples,
-        "steps": evaluation.horizon,
-        "simulator_steps": tally.steps + extra,
+        "steps": steps,
+        "simulator_steps": sum(ledger.steps for ledger in ledgers),
         "basis": basis.kind,
         "basis_size": basis.features.size,
         "precision": basis.features.precision,
         "ridge": basis.ridge,
-        "passes": samples.ledger.passes,
+        "passes": samples.passes,
         "noise": fit.noise,
         "statistical_error": fit.statistical_error,
+        "q_min": float(values.min()),
+        "q_max": float(values.max()),
         "outside": tally.outside / max(tally.steps, tally.samples),
         "threads": pool.threads,
         "recoveries": lost,
-        "seconds": clock.checkpoint + setup + seconds,
+        "seconds": clock.checkpoint + seconds,
         "setup_seconds": setup,
         "simulate_seconds": simulating,
-        "pass_seconds": max(samples.ledger.seconds - simulating, 0.0),
-        "head_seconds": seconds - samples.ledger.seconds,
+        "pass_seconds": passing - simulating,
+        "head_seconds": seconds - passing - setup,
         "checkpoint_seconds": clock.checkpoint,
         **figures,
     }
 
 
 def _so_far(scheme: Scheme, source: Source, rows: pa.Table) -> Solution:
-    feasible = source.feasible if source.masked else None
-    return assemble(source.domain, scheme.answer, rows, scheme.status, scheme.reported, feasible)
+    (policy, used), feasible = scheme.answer, source.feasible if source.masked else None
+    return assemble(source.domain, policy, rows, scheme.status, used, feasible)
 
 
 class _Clock:

@@ -5,6 +5,7 @@ from distampi.ampi import solve
 from distampi.bellman.backups import KL, Entropy, Given, Greedy, Minimax, MirrorDescent
 from distampi.diagnostics import Diagnosis, diagnose
 from distampi.errors import (
+    AccuracyWarning,
     ClusterError,
     DistampiError,
     DivergenceError,
@@ -41,6 +42,7 @@ __all__ = [
     "BRM",
     "KL",
     "LSTD",
+    "AccuracyWarning",
     "Box",
     "ClusterError",
     "Diagnosis",

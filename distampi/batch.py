@@ -1,7 +1,7 @@
 """The records that pass between the layers."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -28,6 +28,8 @@ class Batch(NamedTuple):
     targets: Array = ABSENT
     #: The policy at `next_states`, as weights on the action features. For m = ∞.
     next_policy: Array = ABSENT
+    #: Each row's weight in the regression, from 0 to 1. They are all 1 if it is absent.
+    weights: Array = ABSENT
 
     @property
     def n(self) -> int:
@@ -36,6 +38,15 @@ class Batch(NamedTuple):
     def at(self, rows: Array | slice) -> "Batch":
         """Some of its rows."""
         return Batch(*(column[rows] if len(column) else ABSENT for column in self))
+
+    @staticmethod
+    def joined(batches: "Iterable[Batch]") -> "Batch":
+        columns = zip(*batches, strict=True)
+        return Batch(*(np.concatenate(parts) if len(parts[0]) else ABSENT for parts in columns))
+
+    @property
+    def total_weight(self) -> float:
+        return float(self.weights.sum()) if len(self.weights) else self.n
 
 
 class Decision(NamedTuple):
@@ -57,9 +68,6 @@ class Tally:
     seconds: float = 0.0
     lowest_reward: float = math.inf
     highest_reward: float = -math.inf
-    #: The same for the steps after which the episode went on.
-    lowest_ongoing: float = math.inf
-    highest_ongoing: float = -math.inf
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(
@@ -70,8 +78,6 @@ class Tally:
             self.seconds + other.seconds,
             min(self.lowest_reward, other.lowest_reward),
             max(self.highest_reward, other.highest_reward),
-            min(self.lowest_ongoing, other.lowest_ongoing),
-            max(self.highest_ongoing, other.highest_ongoing),
         )
 
 

@@ -29,5 +29,9 @@ class StorageError(DistampiError, OSError):
     """A stored run or solution is missing, damaged, in use, or belongs to something else."""
 
 
+class AccuracyWarning(UserWarning):
+    """A run's own check failed. Its answer is the best policy that it found."""
+
+
 class ClusterError(DistampiError, RuntimeError):
     """The Ray cluster cannot be reached, or cannot do the work."""

@@ -73,6 +73,16 @@ class AMPI(Spec):
         return [f for f in (self.initial_q, getattr(self.backup, "reference", None)) if callable(f)]
 
 
+class Settings(AMPI):
+    """A method with every setting of the regression filled in."""
+
+    evaluation: Evaluation
+    backup: Backup
+    kernel: Kernel
+    basis: Annotated[Nystrom | Grid, Field(discriminator="kind")]
+    ridge: PositiveFloat
+
+
 def needs_grid(method: AMPI) -> bool:
     """Whether the kernel has no closed form for the fused loops."""
     return isinstance(method.kernel, Matern) and method.kernel.nu not in (None, *CLOSED_FORMS)

@@ -13,7 +13,7 @@ from distampi.bellman import given
 from distampi.bellman.backups import Given
 from distampi.bellman.policy import Policy
 from distampi.bellman.rollouts import unmasked
-from distampi.bellman.support import class_count, classes
+from distampi.rkhs.actions import class_count, classes
 from distampi.data.episodes import Episodes, gather, horizon
 from distampi.data.simulated import Simulated
 from distampi.errors import SettingsError

@@ -23,7 +23,7 @@ from distampi.rkhs.function import QFunction
 from distampi.spaces import Array, Box, Discrete, Domain, Joint
 from distampi.storage import checkpoints, snapshot
 
-Status = Literal["converged", "iteration_limit", "unfinished"]
+Status = Literal["converged", "inaccurate", "iteration_limit", "unfinished"]
 #: Fewer states than this are not worth a second thread.
 _PER_THREAD = 2048
 
@@ -41,7 +41,8 @@ class Solution:
     policy: Policy
     #: One row per iteration.
     history: pa.Table
-    #: "converged", or "iteration_limit". The checkpoint of a run that goes on is "unfinished".
+    #: "converged", "inaccurate" if the run's own check failed, or "iteration_limit". The checkpoint
+    #: of a run that goes on is "unfinished".
     status: Status
     #: Every setting as it was used, in the form of a config file's [method] table.
     settings: dict[str, Any]
@@ -227,7 +228,7 @@ def assemble(
     """A run's solution. It computes in float64, whatever precision the run worked in."""
     assert isinstance(policy.q, QFunction)
     earlier = policy.earlier and policy.earlier.widened()
-    policy = replace(policy, q=policy.q.widened(), earlier=earlier, ceiling=None)
+    policy = replace(policy, q=policy.q.widened(), earlier=earlier)
     listed = isinstance(getattr(used.basis, "centers", None), tuple)
     left_out = {"kind": True, "basis": {"centers"} if listed else set()}
     settings = used.model_dump(mode="json", exclude_none=True, exclude=left_out)  # type: ignore[arg-type]

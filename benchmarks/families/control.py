@@ -25,7 +25,9 @@ class Fines(OnLattice):
         return (self._pumped(actions) & (states > self.brim)).any(axis=1)
 
     def move(self, states, actions, shocks):
-        following = np.clip(0.85 * states + 0.25 * self._pumped(actions) + self.noise * shocks, 0, 1)
+        following = np.clip(
+            0.85 * states + 0.25 * self._pumped(actions) + self.noise * shocks, 0, 1
+        )
         paid = self.cost * (actions > 0) + self.fine * self._fined(states, actions)
         return following, np.minimum(states, self.need).sum(axis=1) - paid, states[:, 0] < 0
 
@@ -110,7 +112,9 @@ class Smooth(OnLattice):
         self.goals, self.pull = rng.random((count, dim)), rng.uniform(0.1, 0.5)
         self.waves, self.phases = rng.normal(0, 4, (count, dim)), rng.uniform(0, 7, count)
         self.noise, self.reward_noise = rng.choice([(0, 0), (0.05, 0.3), (0.1, 1)])
-        self.domain = da.Domain(da.Box([0] * dim, [1] * dim), da.Discrete(count), rng.choice(GAMMAS))
+        self.domain = da.Domain(
+            da.Box([0] * dim, [1] * dim), da.Discrete(count), rng.choice(GAMMAS)
+        )
 
     def move(self, states, actions, shocks):
         following = states + self.pull * (self.goals[actions] - states) + self.noise * shocks
@@ -133,7 +137,7 @@ class Landing(OnLattice):
         return rng.uniform([1.2, -0.5], [1.8, 0], (n, 2))
 
     def shocks(self):
-        return normal_shocks(1, 8)
+        return normal_shocks(1) if self.noise else super().shocks()
 
     def move(self, states, actions, shocks):
         speed = states[:, 1] + 0.1 * (self.thrust * actions / 2 - 1) + self.noise * shocks[:, 0]

@@ -3,7 +3,7 @@
 import numpy as np
 
 import distampi as da
-from families.lattice import GAMMAS, OnLattice, normal_shocks
+from families.lattice import GAMMAS, OnLattice
 
 
 class Saving(OnLattice):
@@ -19,9 +19,6 @@ class Saving(OnLattice):
 
     def initial_states(self, n, rng):
         return rng.uniform(0.7, 4, (n, 1))
-
-    def shocks(self):
-        return normal_shocks(1, 64)
 
     def move(self, states, actions, shocks):
         spent = states[:, 0] * (actions + 1) / 10

@@ -13,7 +13,10 @@ class Duel(OnLattice):
         rng, dim = np.random.default_rng([seed, 12]), 1 + seed % 2
         replies, self.shape = rng.integers(2, 5), [(201,), (41, 41)][dim - 1]
         self.pushes = rng.normal(0, 0.06, (2, 1, dim)) + rng.normal(0, 0.06, (replies, dim))
-        self.waves, self.phases = rng.normal(0, 3, (2, replies, dim)), rng.uniform(0, 7, (2, replies))
+        self.waves, self.phases = (
+            rng.normal(0, 3, (2, replies, dim)),
+            rng.uniform(0, 7, (2, replies)),
+        )
         self.noise, self.reward_noise = [(0.05, 0.3), (0, 0), (0.02, 0)][seed % 3]
         box, gamma = da.Box([0] * dim, [1] * dim), rng.choice([0.9, 0.95, 0.99])
         self.domain = da.Domain(box, da.Joint(2, replies), gamma)

@@ -5,8 +5,6 @@ from functools import cached_property
 
 import numpy as np
 from scipy import sparse
-from scipy.special import ndtri
-from scipy.stats import qmc
 
 GAMMAS = (0.9, 0.95, 0.99, 0.99, 0.997, 0.999)
 
@@ -27,11 +25,13 @@ def interpolation(box, shape, states):
     return matrix
 
 
-def normal_shocks(dim, count=16):
-    """Equally likely points with exactly the mean and the variance of a standard normal."""
-    points = ndtri(qmc.Sobol(dim, rng=0).random(count // 2))
-    points = np.vstack([points, -points])
-    return points / points.std(axis=0), np.full(count, 1 / count)
+def normal_shocks(dim):
+    """A Gauss–Hermite rule. It reaches far into the tails, which matter beside a cliff."""
+    nodes, weights = np.polynomial.hermite_e.hermegauss({1: 61, 2: 8, 3: 3}[dim])
+    index = np.indices([len(nodes)] * dim).reshape(dim, -1).T
+    chances = (weights / weights.sum())[index].prod(axis=1)
+    kept = chances > 1e-5
+    return nodes[index[kept]], chances[kept] / chances[kept].sum()
 
 
 def optimal_values(rewards, moves):
@@ -54,14 +54,15 @@ class OnLattice:
     `shape` counts the lattice's nodes on each axis. Rewards get `reward_noise` on top.
     """
 
-    reward_noise = 0.0
+    noise, reward_noise = 1.0, 0.0
 
     def draw(self, n, rng):
         return rng.standard_normal((n, self.domain.states.dim))
 
     def shocks(self):
         """The shocks that the reference sums over, and their probabilities."""
-        return normal_shocks(self.domain.states.dim)
+        dim = self.domain.states.dim
+        return normal_shocks(dim) if self.noise else (np.zeros((1, dim)), [1.0])
 
     def step(self, states, actions, rng):
         following, rewards, ended = self.move(states, actions, self.draw(len(states), rng))
@@ -71,9 +72,6 @@ class OnLattice:
 
     def __getstate__(self):
         return {name: value for name, value in vars(self).items() if name not in ("model", "table")}
-
-    def reader(self, states):
-        return interpolation(self.domain.states, self.shape, states)
 
     @property
     def nodes(self):
@@ -90,7 +88,7 @@ class OnLattice:
         for shock, chance in zip(*self.shocks(), strict=True):
             following, paid, ended = self.move(states, actions, np.tile(shock, (len(states), 1)))
             discounts = sparse.diags_array(chance * self.domain.gamma * (1.0 - ended))
-            moves = moves + discounts @ self.reader(following)
+            moves = moves + discounts @ interpolation(self.domain.states, self.shape, following)
             rewards = rewards + chance * paid
         return rewards.reshape(space.n, -1), moves.tocsr()
 
@@ -99,5 +97,11 @@ class OnLattice:
         return optimal_values(*self.model).T
 
     def reference(self, states):
-        """The best action."""
-        return (self.reader(states) @ self.table).argmax(axis=1)
+        """The best action. Without noise it looks a step ahead, or a blurred edge could trap it."""
+        box, gamma, count = self.domain.states, self.domain.gamma, self.domain.actions.n
+        if self.noise:
+            return (interpolation(box, self.shape, states) @ self.table).argmax(axis=1)
+        pairs = np.repeat(states, count, axis=0), np.tile(np.arange(count), len(states))
+        following, rewards, ended = self.move(*pairs, 0 * pairs[0])
+        later = (interpolation(box, self.shape, following) @ self.table).max(axis=1)
+        return (rewards + gamma * (1.0 - ended) * later).reshape(-1, count).argmax(axis=1)

@@ -14,13 +14,16 @@ def within(states, centers, radii):
 
 
 class Walk(OnLattice):
-    """Four moves, and maybe a rest. Episodes start near the lower left corner."""
+    """Four moves, and maybe a rest. Episodes start near the lower left corner.
+
+    A stride is a whole number of the reference's cells, so that interpolation does not blur it.
+    """
 
     shape, start = (141, 141), np.array([0.12, 0.12])
 
     def __init__(self, seed, gammas=GAMMAS[1:]):
         self.rng = rng = np.random.default_rng([seed, *type(self).__name__.encode()])
-        self.stride, self.noise = rng.uniform(0.04, 0.06), (0.015, 0, 0.025)[seed % 3]
+        self.stride, self.noise = rng.integers(6, 9) / 140, (0.015, 0, 0.025)[seed % 3]
         actions = da.Discrete(rng.integers(4, 6))
         self.domain = da.Domain(da.Box([0, 0], [1, 1]), actions, rng.choice(gammas))
 
@@ -64,30 +67,24 @@ class Puddles(Walk):
 
 
 class Maze(Walk):
-    """Only the goal pays. Two walls without thickness stop any move that would cross them."""
+    """Only the goal pays. Two walls, thinner than a stride, stop any move that would touch them."""
 
     def __init__(self, seed):
         super().__init__(seed, (0.97, 0.99, 0.997))
         rng = self.rng
         self.walls = np.array([0.33, 0.66]) + rng.uniform(-0.05, 0.05, 2)
+        self.half = rng.uniform(0.01, 0.02)
         self.doors = rng.uniform([0.6, 0.15], [0.85, 0.4])
         self.goal = np.array([0.88, rng.uniform(0.5, 0.9)])
 
     def move(self, states, actions, shocks):
         following = self.moved(states, actions, shocks)
-        crosses = (states[:, :1] < self.walls) != (following[:, :1] < self.walls)
+        left, right = (end(states[:, :1], following[:, :1]) for end in (np.minimum, np.maximum))
+        crosses = (left < self.walls + self.half) & (right > self.walls - self.half)
         blocked = (crosses & (np.abs(following[:, 1:] - self.doors) > 0.1)).any(axis=1)
         following[blocked] = states[blocked]
         arrived = within(following, self.goal, 0.08)
         return following, 1.0 * arrived, arrived
-
-    def reader(self, states):
-        """Beside a wall it reads the nodes on the state's own side, or values would leak through."""
-        cells, x = self.shape[0] - 1, states[:, 0]
-        for wall in self.walls:
-            node = np.floor(wall * cells)
-            x = np.where(np.floor(x * cells) == node, (node + (x >= wall)) / cells, x)
-        return super().reader(np.column_stack([x, states[:, 1]]))
 
 
 class Grazing(Walk):

@@ -11,10 +11,9 @@ from distampi.batch import Decision
 from distampi.bellman import given, reference
 from distampi.bellman.backups import KL, Backup, Entropy, Given, Greedy, Minimax
 from distampi.bellman.quadrature import Nodes, focus, order
-from distampi.bellman.regions import Ceiling
 from distampi.bellman.support import Support, dominated, on_nodes
 from distampi.compiling import compiled, reads, writes
-from distampi.rkhs.actions import ActionFeatures, ActionKernel, OneHot, contract
+from distampi.rkhs.actions import ActionFeatures, ActionKernel, OneHot, classes, contract
 from distampi.rkhs.function import GivenQ, QFunction
 from distampi.spaces import Array, Box
 
@@ -75,8 +74,7 @@ class Policy:
 
     `earlier` is the sum of the earlier iterates, which is mirror descent's previous policy.
     Values are held within `limits`. Actions are not: clipping Q would tie them at the ceiling.
-    They come from the `support` of the log, if Q was fitted to one. The values that go into
-    targets are also held under a `ceiling`, which only a run's own policies have.
+    They come from the `support` of the log, if Q was fitted to one.
     """
 
     q: QFunction | GivenQ
@@ -84,7 +82,6 @@ class Policy:
     earlier: QFunction | None = None
     limits: tuple[float, float] | None = None
     support: Support | None = None
-    ceiling: Ceiling | None = None
 
     def __reduce__(self) -> Any:  # leave the cached functions behind
         return type(self), tuple(getattr(self, entry.name) for entry in fields(self))
@@ -127,8 +124,9 @@ class Policy:
     def _among_finite(self, features: OneHot, states: Array, mask: Array | None) -> Decision:
         backup, log_weights = self.backup, None
         if self.earlier is not None:
-            rows, logits = np.hsplit(self._stacked.rows(states), 2)
-            rows, log_weights = rows.copy(), logits / self.temperature
+            rows, logits = np.hsplit(self._stacked.unlimited(states), 2)
+            rows = self.q.limiter(rows, states) if self.q.limiter else rows.copy()
+            log_weights = logits / self.temperature
         else:
             rows = self.q.rows(states)
         if isinstance(backup, Given):
@@ -148,10 +146,15 @@ class Policy:
         self, features: ActionKernel, states: Array, detail: int
     ) -> tuple[Decision, Nodes]:
         backup, box, rows = self.backup, features.space, self.q.rows(states)
-        temperature = self.temperature
+        temperature, limiter = self.temperature, self.q.limiter
+        bound = limiter.binds(states) if limiter else np.empty(0, int)
 
         def q_at(nodes: Nodes) -> Array:
-            return contract(rows, features.on_nodes(nodes.axes()))
+            values = contract(rows, features.on_nodes(nodes.axes()))
+            if limiter and len(bound):
+                own = nodes if len(nodes.low) == 1 else nodes.of(bound)
+                values[bound] = limiter(values[bound], states[bound], classes(box, own.points()))
+            return values
 
         if isinstance(backup, Given):  # a window of no width, around its action
             chosen = given.actions_within(backup, box, states)

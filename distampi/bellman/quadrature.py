@@ -40,6 +40,10 @@ class Nodes(NamedTuple):
         unit = _lobatto(self.order)[0]
         return [self.low[:, [k]] + self.width[:, [k]] * unit for k in range(self.box.dim)]
 
+    def of(self, rows: Array) -> "Nodes":
+        """Those of some of the states."""
+        return self._replace(low=self.low[rows], width=self.width[rows])
+
     def _digits(self, index: Array) -> Array:
         return np.stack(np.unravel_index(index, (self.order,) * self.box.dim), axis=-1)
 

@@ -47,8 +47,7 @@ def act(
 
 def values(policy: Policy, states: Array, mask: Array | None) -> Array:
     """The policy's value at each state."""
-    (value,) = consult(policy, states, mask, lambda choice: (choice.decision.value,))
-    return np.minimum(value, policy.ceiling(states), out=value) if policy.ceiling else value
+    return consult(policy, states, mask, lambda choice: (choice.decision.value,))[0]
 
 
 def roll_out(
@@ -58,33 +57,49 @@ def roll_out(
     actions: Array,
     steps: int,
     rng: np.random.Generator,
+    acting: np.random.Generator | None = None,
 ) -> tuple[Batch, Tally]:
-    """Take `actions`, then follow the policy, for `steps` steps in all or to the episode's end."""
+    """Take `actions`, then follow the policy, for `steps` steps in all or to the episode's end.
+
+    If the policy has a generator of its own, `acting`, the rollouts are stepped `in_place`.
+    """
+    slots = len(states) if acting else 0
     last, rewards, terminated, tally = simulator.step(states, actions, rng)
-    batch = Batch(states, actions, rewards, simulator.domain.gamma * ~terminated, last)
-    if steps > 1:
+    discounts = simulator.domain.gamma * ~terminated
+    for _ in range(steps - 1):
         assert policy is not None
-        tally += carry_on(simulator, policy, batch, steps - 1, rng)[1]
-    return batch, tally
-
-
-def carry_on(
-    simulator: Simulator, policy: Policy, batch: Batch, steps: int, rng: np.random.Generator
-) -> tuple[Batch, Tally]:
-    """Follow the policy for so many more steps of each rollout, in place."""
-    (rewards, discounts, last), tally = batch[2:5], Tally()
-    for _ in range(steps):
         alive = _alive(discounts)
         here = last[alive]
         if not len(here):
             break
-        chosen, bonus = act(policy, here, simulator.feasible(here), rng)
-        last[alive], paid, terminated, more = simulator.step(here, chosen, rng)
+        chosen, bonus = act(policy, here, simulator.feasible(here), acting or rng)
+        last[alive], paid, terminated, more = in_place(simulator, here, chosen, rng, alive, slots)
         # Without the bonus at the inner steps, a soft backup has the wrong fixed point.
         rewards[alive] += discounts[alive] * (paid + bonus)
         discounts[alive] *= simulator.domain.gamma * ~terminated
         tally += more
-    return batch, tally
+    return Batch(states, actions, rewards, discounts, last), tally
+
+
+def in_place(
+    simulator: Simulator,
+    states: Array,
+    actions: Array,
+    rng: np.random.Generator,
+    places: Any,
+    slots: int,
+) -> tuple[Array, Array, Array, Tally]:
+    """Step rows at their `places` among so many slots, so that each meets its slot's noise.
+
+    Otherwise one ending would shift the random numbers of all later rows, and two policies would no
+    longer share them. Copies of the first row fill the gaps, until most slots are empty.
+    """
+    if not len(states) < slots <= 3 * len(states):
+        return simulator.step(states, actions, rng)
+    rows = np.zeros(slots, np.int64)
+    rows[places] = np.arange(len(states))
+    following, rewards, ended, tally = simulator.step(states[rows], actions[rows], rng)
+    return following[places], rewards[places], ended[places], tally
 
 
 def _alive(discounts: Array) -> Any:

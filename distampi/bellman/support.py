@@ -1,42 +1,32 @@
 """The actions that a log holds evidence about, region by region. A policy chooses among those."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from distampi.bellman.quadrature import Nodes
-from distampi.bellman.regions import leaves
-from distampi.spaces import Actions, Array, Box, Domain
-
-#: The bins on each axis of continuous actions. Each holds a node of the coarsest rule.
-_BINS = {1: 6, 2: 4, 3: 3}
-
-
-def class_count(space: Actions) -> int:
-    return _BINS[space.dim] ** space.dim if isinstance(space, Box) else space.n
-
-
-def classes(space: Actions, actions: Array) -> Array:
-    """A number for each action: its own, or that of its bin."""
-    if not isinstance(space, Box):
-        return space.index(actions)
-    bins = _BINS[space.dim]
-    digits = np.minimum(space.to_unit(actions) * bins, bins - 1).astype(np.int64)
-    return digits @ bins ** np.arange(space.dim)[::-1]
+from distampi.rkhs.actions import classes
+from distampi.rkhs.regions import Regions
+from distampi.spaces import Array, Domain
 
 
 @dataclass(frozen=True, eq=False)
 class Support:
-    """A tree as `leaves` reads it. `allowed` has a row per leaf, and a column per class."""
+    """A tree as `Regions` has it. `allowed` has a row per leaf, and a column per class."""
 
     domain: Domain
     normals: Array
     cuts: Array
     allowed: Array
 
+    @cached_property
+    def _regions(self) -> Regions:
+        return Regions(self.domain.states, self.normals, self.cuts)
+
     def mask(self, states: Array, feasible: Array | None = None) -> Array:
         """(n, classes): which of the feasible ones the log supports; or all, if it has none."""
-        supported = self.allowed[leaves(self.domain.states, self.normals, self.cuts, states)]
+        supported = self.allowed[self._regions(states)]
         if feasible is None:
             return supported
         both = supported & feasible

@@ -1,4 +1,4 @@
-"""Whole episodes of a policy: what they return, and where they go."""
+"""Whole episodes of a policy: what they earn, what Q claims for them, and where they go."""
 
 import math
 from collections.abc import Iterable
@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from distampi.batch import Batch, Samples, Tally
-from distampi.bellman.policy import Policy
-from distampi.bellman.rollouts import act, values
+from distampi.bellman.policy import Choice, Policy, draw
+from distampi.bellman.rollouts import consult, in_place
 from distampi.data.simulated import Simulated
 from distampi.data.source import EvenBlocks, generator
+from distampi.problems.protocol import Simulator
 from distampi.spaces import Array
 
 
@@ -21,61 +22,101 @@ def horizon(gamma: float, weight: float = 0.01) -> int:
 
 
 class Played(NamedTuple):
-    #: Discounted, and with a regularised policy's bonuses. One seed gives the same starts.
-    returns: Array
+    """All but the last have one entry per episode. One seed gives the same starts."""
+
+    #: The discounted rewards, with a regularised policy's bonuses, and their absolute values.
+    rewards: Array
+    stakes: Array
+    #: The policy's value at the start, and its discounted value where the episode was cut off.
+    claimed: Array
+    rest: Array
+    #: The discount there, which is 0 if the episode ended.
+    left: Array
+    #: The discounted Bellman residuals at states outside the box.
+    outside: Array
     #: States of the episodes, each kept with a probability in proportion to its discount.
     visited: Array
+
+    @property
+    def returns(self) -> Array:
+        return self.rewards + self.rest
 
 
 @dataclass(frozen=True)
 class Episodes(EvenBlocks):
-    """n episodes from `initial_states`, or τ. After `steps`, the value stands in for the rest."""
+    """n episodes from `initial_states`, or τ, of up to so many steps. No policy means at random."""
 
     seed: int
     n: int
-    policy: Policy
+    policy: Policy | None
     steps: int
     #: The most visited states that are kept, on average.
     notes: int
+    #: Each round has other random numbers.
+    round: int = 0
+    #: Whether the episodes are stepped `in_place`.
+    compared: bool = False
     simulates = True
 
     @property
     def block_size(self) -> int:  # type: ignore[override]
-        return min(max(128, self.n // 8), 16384)
+        return min(max(256, self.n // 8), 16384)
+
+    def _decide(
+        self, simulator: Simulator, states: Array, rng: np.random.Generator
+    ) -> tuple[Array, ...]:
+        """The actions, the bonuses and the values."""
+        if self.policy is None:
+            return simulator.actions(states, rng), *np.zeros((2, len(states)))
+
+        def read(choice: Choice) -> tuple[Array, ...]:
+            return choice.actions(draw(choice.decision.probs, rng)), *choice.decision[1:]
+
+        return consult(self.policy, states, simulator.feasible(states), read)
 
     def load(self, source: Simulated, block: int) -> tuple[Batch, Tally]:
-        simulator, gamma = source.simulator, source.domain.gamma
-        span = self.span(block)
-        rng, noting = (generator(self.seed, use, block=block) for use in ("episodes", "notes"))
+        simulator, gamma, span = source.simulator, source.domain.gamma, self.span(block)
+        rng, acting, noting = (
+            generator(self.seed, use, self.round, block) for use in ("episodes", "acts", "notes")
+        )
         law = "initial_states" if simulator.has("initial_states") else "sample_states"
         states = simulator.states(span.stop - span.start, rng, law)
-        returns, alive, tally = np.zeros(len(states)), np.arange(len(states)), Tally()
-        share, visited = min(1.0, self.notes * (1 - gamma) / self.n), [states[:1]]
+        record, alive, tally = np.zeros((6, len(states))), np.arange(len(states)), Tally()
+        earned, stakes, claimed, rest, left, outside = record
+        low, high = source.domain.states.walls
+        share, visited = min(1.0, self.notes / self.n * (1 - gamma)), [states[:1]]
+        actions, bonus, value = self._decide(simulator, states, acting)
+        claimed[:], strays, slots = value, False, self.compared * len(states)
         for t in range(self.steps):
             visited.append(states[noting.random(len(states)) < share * gamma**t])
-            actions, bonus = act(self.policy, states, simulator.feasible(states), rng)
-            states, rewards, terminated, more = simulator.step(states, actions, rng)
-            returns[alive] += gamma**t * (rewards + bonus)
-            states, alive, tally = states[~terminated], alive[~terminated], tally + more
+            following, rewards, ended, more = in_place(
+                simulator, states, actions, rng, alive, slots
+            )
+            rewards, tally, before = rewards + bonus, tally + more, value
+            earned[alive] += gamma**t * rewards
+            stakes[alive] += gamma**t * np.abs(rewards)
+            if len(ahead := following[~ended]):
+                actions, bonus, value = self._decide(simulator, ahead, acting)
+            if strays:
+                rewards[~ended] += gamma * value[: len(ahead)]
+                beyond = ((states < low) | (states > high)).any(axis=1)
+                outside[alive] += gamma**t * beyond * (rewards - before)
+            states, alive, strays = ahead, alive[~ended], more.outside > 0
             if not len(alive):
                 break
         else:
-            returns[alive] += gamma**self.steps * values(
-                self.policy, states, simulator.feasible(states)
-            )
-        return Batch(np.vstack(visited), np.array([block]), targets=returns), tally
+            left[alive], rest[alive] = gamma**self.steps, gamma**self.steps * value
+        return Batch(np.vstack(visited), np.array([block]), targets=record.T), tally
 
     def describe(self, block: int) -> str:
         return f"block {block} of the policy's episodes (seed {self.seed})"
 
 
-def _listed(batches: Iterable[Batch]) -> list[Batch]:
+def listed(batches: Iterable[Batch]) -> list[Batch]:
     return list(batches)
 
 
 def gather(samples: Samples) -> Played:
     """What a draw of `Episodes` gave. Each block has its number in place of actions."""
-    blocks = sorted(samples.sum(_listed), key=lambda batch: batch.actions[0])
-    return Played(
-        np.concatenate([b.targets for b in blocks]), np.vstack([b.states for b in blocks])
-    )
+    whole = Batch.joined(sorted(samples.sum(listed), key=lambda batch: batch.actions[0]))
+    return Played._make([*whole.targets.T, whole.states])

@@ -9,8 +9,7 @@ from distampi.batch import Batch, Tally
 from distampi.bellman.policy import Policy
 from distampi.bellman.rollouts import roll_out
 from distampi.bellman.support import Support
-from distampi.data.memory import Memory
-from distampi.data.source import Draw, EvenBlocks, Labelling, generator
+from distampi.data.source import Draw, EvenBlocks, generator
 from distampi.problems.checker import check
 from distampi.problems.protocol import Problem, Simulator
 from distampi.spaces import Array
@@ -35,7 +34,6 @@ class Simulated:
         self.uniform, self.shared = not simulator.has("sample_states"), not simulator.masked
         self.masked = simulator.masked
         self.steerable = self.uniform and simulator.has("initial_states")
-        self.memory = Memory()
 
     def check(self) -> None:
         self.repeatable, self.fingerprint = check(self.simulator.problem)
@@ -54,17 +52,8 @@ class Simulated:
     def recurring(self, most: int) -> Batch | None:
         return None
 
-    def transitions(self, n: int, rng: np.random.Generator) -> tuple[Batch, Tally]:
-        return self.follow(self.pilot(n, rng), rng)
-
-    def follow(
-        self, pairs: Batch, rng: np.random.Generator, policy: Policy | None = None, steps: int = 1
-    ) -> tuple[Batch, Tally]:
-        """A rollout from each of these pairs, for the coordinator's own use."""
-        return roll_out(self.simulator, policy, pairs.states, pairs.actions, steps, rng)
-
-    def draw(self, seed: int, iteration: int, n: int, labelling: Labelling) -> Draw:
-        return _Rollouts(seed, iteration, n, block_size(n), labelling)
+    def draw(self, seed: int, iteration: int, n: int, policy: Policy, steps: int) -> Draw:
+        return _Rollouts(seed, iteration, n, block_size(n), policy, steps)
 
     def fork(self) -> "Simulated | None":
         if not self.repeatable:  # copies of its own generator would repeat each other
@@ -81,16 +70,16 @@ class _Rollouts(EvenBlocks):
     iteration: int
     n: int
     block_size: int
-    labelling: Labelling
+    policy: Policy
+    steps: int
     simulates = True
 
     def load(self, source: Simulated, block: int) -> tuple[Batch, Tally]:
-        simulator, labelling, span = source.simulator, self.labelling, self.span(block)
+        simulator, span = source.simulator, self.span(block)
         rng = generator(self.seed, "rollouts", self.iteration, block)
         states = simulator.states(span.stop - span.start, rng)
         actions = simulator.actions(states, rng)
-        batch, tally = roll_out(simulator, labelling.policy, states, actions, labelling.steps, rng)
-        return labelling(batch, simulator.feasible, self.iteration, block), tally
+        return roll_out(simulator, self.policy, states, actions, self.steps, rng)
 
     def describe(self, block: int) -> str:
         return f"block {block} of iteration {self.iteration + 1} (seed {self.seed})"

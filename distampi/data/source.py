@@ -63,29 +63,42 @@ class EvenBlocks:
 
 
 @dataclass(frozen=True)
+class Archive:
+    """Keeps an iteration's whole blocks under the run's folder."""
+
+    run: Folder
+    iteration: int
+    steps: int
+
+    def keep(self, batch: Batch, block: int) -> None:
+        if block % 64 == 0 and not self.run.has("run.json"):
+            raise StorageError(
+                f"A worker cannot see {self.run}, so the rollouts kept there would be lost. Use a "
+                "shared file system or a URI for `out`."
+            )
+        record = to_arrow(batch._replace(next_policy=ABSENT, weights=ABSENT))
+        record = record.replace_schema_metadata({"format": "1", "steps": str(self.steps)})
+        folder = self.run / "rollouts" / f"{self.iteration + 1:06d}"
+        folder.write(f"{block:06d}.arrow", encode(record))
+
+
+@dataclass(frozen=True)
 class Labelling:
     """What turns an iteration's transitions into rows to fit."""
 
     policy: Policy
-    steps: int
     label: Callable[[Batch, Policy, Feasible], Batch]
-    #: The columns that the fit reads. The others are not held on to.
-    columns: tuple[str, ...]
-    #: The run's folder, if whole blocks are to be kept under it.
-    archive: Folder | None = None
+    #: The columns that are held on to. Left out, they all are, so a block can be labelled again.
+    columns: tuple[str, ...] = Batch._fields
+    archive: Archive | None = None
+    weigh: Callable[[Batch], Array] | None = None
 
-    def __call__(self, batch: Batch, feasible: Feasible, iteration: int, block: int) -> Batch:
+    def __call__(self, batch: Batch, feasible: Feasible, block: int) -> Batch:
         batch = self.label(batch, self.policy, feasible)
         if self.archive:
-            if block % 64 == 0 and not self.archive.has("run.json"):
-                raise StorageError(
-                    f"A worker cannot see {self.archive}, so the rollouts kept there would be "
-                    "lost. Use a shared file system or a URI for `out`."
-                )
-            record = to_arrow(batch._replace(next_policy=ABSENT))
-            record = record.replace_schema_metadata({"format": "1", "steps": str(self.steps)})
-            folder = self.archive / "rollouts" / f"{iteration + 1:06d}"
-            folder.write(f"{block:06d}.arrow", encode(record))
+            self.archive.keep(batch, block)
+        if self.weigh:
+            batch = batch._replace(weights=self.weigh(batch))
         return Batch(**{name: getattr(batch, name) for name in self.columns})
 
 
@@ -123,16 +136,10 @@ class Source(Protocol):
         """The number of transitions that draws of n choose among."""
 
     def recurring(self, most: int) -> Batch | None:
-        """The pairs that every draw has, if they are the same each time and at most so many.
+        """The pairs that every draw has, if they are the same each time and at most so many."""
 
-        Where each state comes with every action, one pair stands for them all.
-        """
-
-    def transitions(self, n: int, rng: np.random.Generator) -> tuple[Batch, Tally]:
-        """About n one-step transitions from τ, for the coordinator's own use."""
-
-    def draw(self, seed: int, iteration: int, n: int, labelling: Labelling) -> Draw:
-        """An iteration's samples."""
+    def draw(self, seed: int, iteration: int, n: int, policy: Policy, steps: int) -> Draw:
+        """An iteration's samples: n independent rollouts of the policy, or rows of a log."""
 
     def fork(self) -> "Source | None":
         """An independent copy for another thread, if one can be made."""

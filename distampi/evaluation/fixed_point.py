@@ -43,6 +43,7 @@ class FixedPoint(Spec):
 
     system: ClassVar[System]
     one_pass: ClassVar[bool] = False
+    rollout_steps: ClassVar[int] = 1
 
     @property
     def horizon(self) -> float:
@@ -50,7 +51,7 @@ class FixedPoint(Spec):
 
     def labelling(self, policy: Policy) -> Labelling:
         columns = ("states", "actions", "targets", "discounts", "next_states", "next_policy")
-        return Labelling(policy, 1, with_next_policy, columns)
+        return Labelling(policy, with_next_policy, columns)
 
     def fit(
         self, basis: Basis, samples: Samples, start: QFunction, probes: Batch, *, centred: bool

@@ -26,8 +26,12 @@ class Regression(Spec):
         """The paper's m."""
         return self.steps or 1
 
+    @property
+    def rollout_steps(self) -> int:
+        return self.steps or 1
+
     def labelling(self, policy: Policy) -> Labelling:
-        return Labelling(policy, self.steps or 1, with_targets, ("states", "actions", "targets"))
+        return Labelling(policy, with_targets, ("states", "actions", "targets"))
 
 
 class Rollout(Regression):

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distampi.bellman.support import class_count
+from distampi.rkhs.actions import class_count
 from distampi.errors import SettingsError
 from distampi.logs.evidence import weigh
 from distampi.logs.transitions import Transitions

@@ -11,7 +11,8 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from distampi.bellman.support import Support, class_count, classes
+from distampi.bellman.support import Support
+from distampi.rkhs.actions import class_count, classes
 from distampi.compiling import compiled, reads, writes
 from distampi.logs.transitions import Transitions
 from distampi.spaces import Array, Joint

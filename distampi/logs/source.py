@@ -7,7 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from distampi.batch import Batch, Tally
-from distampi.data.source import Draw, Fixed, Labelling, generator
+from distampi.bellman.policy import Policy
+from distampi.data.source import Draw, Fixed, generator
 from distampi.logs.evidence import weigh
 from distampi.logs.transitions import Transitions
 from distampi.problems.protocol import tally_of
@@ -16,6 +17,8 @@ from distampi.spaces import Array, Discrete
 #: With few actions, a factor for each is cheap, and exact where the log is small.
 _FEW_ACTIONS = 4
 _CROWDED = 0.01
+#: The fewest rows from which some are held out, and the most rows and shards that those take.
+_FEWEST_CHECKED, _MOST_HELD_OUT, _MOST_SHARDS = 400, 16384, 256
 
 
 class Logged:
@@ -95,24 +98,41 @@ class Logged:
             return None
         if self.fold[1] == 1:
             return Batch(*self._sample[:2])
-        pairs = (self.read(shard)[:2] for shard in range(len(self.sizes)))
-        return Batch(*map(np.concatenate, zip(*pairs, strict=True)))
+        return Batch.joined(Batch(*self.read(shard)[:2]) for shard in range(len(self.sizes)))
 
-    def transitions(self, n: int, rng: np.random.Generator) -> tuple[Batch, Tally]:
-        low, high = self.log.reward_bounds
-        whole = Tally(terminated=self.log.endings, lowest_reward=low, highest_reward=high)
-        return self.pilot(n, rng), whole + _tally(self, self._sample)
-
-    def draw(self, seed: int, iteration: int, n: int, labelling: Labelling) -> Draw:
+    def draw(self, seed: int, iteration: int, n: int, policy: Policy, steps: int) -> Draw:
         """All rows if n allows, and otherwise another random n of them each time."""
         if self.population(n) < self.rows:
-            rows = self.pilot(n, generator(seed, "rows", iteration))
-            return _Sampled(rows, iteration, labelling)
+            rows = self.pilot(n + self.spare_rows, generator(seed, "rows", iteration))
+            return _Sampled(rows.at(slice(n)), rows.at(slice(n, None)))
         ends = np.concatenate([[0], self.sizes.cumsum()])
         counts = np.diff([int(end) * min(n, self.rows) // self.rows for end in ends])
         # In a random order, so that the first blocks do not all come from one end of the log.
         shards = generator(seed, "shards").permutation(np.flatnonzero(counts))
-        return _Shards(seed, iteration, shards, counts[shards], labelling)
+        return _Shards(seed, iteration, shards, counts[shards])
+
+    @property
+    def spare_rows(self) -> int:
+        """How many rows to hold out of a fit that is to be checked. A tiny log has none."""
+        return min(self.rows // 8, _MOST_HELD_OUT) * (self.rows >= _FEWEST_CHECKED)
+
+    def held_out(self, draw: Draw) -> Batch:
+        """Some of the rows that this draw left out."""
+        if isinstance(draw, _Sampled):
+            return draw.others
+        assert isinstance(draw, _Shards)
+        parts, count = [], 0
+        for block, shard in enumerate(draw.shards):
+            batch = self.read(shard)
+            parts.append(batch.at(draw.order(batch, block)[draw.counts[block] :]))
+            if (count := count + parts[-1].n) >= self.spare_rows or block == _MOST_SHARDS:
+                break
+        return Batch.joined(parts).at(slice(self.spare_rows))
+
+    @property
+    def starts(self) -> Array:
+        """First states of episodes or, if the rows are independent, their states."""
+        return (self._sample.states if self.log.starts is None else self.log.starts)[:4096]
 
     def fork(self) -> Self:
         return self
@@ -131,7 +151,6 @@ class _Shards:
     iteration: int
     shards: Array
     counts: Array
-    labelling: Labelling
     simulates = False
 
     @property
@@ -145,29 +164,31 @@ class _Shards:
     def rows(self, blocks: int) -> int:
         return int(self.counts[:blocks].sum())
 
+    def order(self, batch: Batch, block: int) -> Array:
+        """A shard's rows in random order. The block has the first of them."""
+        return generator(self.seed, "rows", self.iteration, block).permutation(batch.n)
+
     def load(self, source: Logged, block: int) -> tuple[Batch, Tally]:
         shard = int(self.shards[block])
         batch = source.read(shard)
         if self.counts[block] < batch.n:
-            rng = generator(self.seed, "rows", self.iteration, shard)
-            batch = batch.at(rng.choice(batch.n, self.counts[block], replace=False, shuffle=False))
-        return self.labelling(batch, source.feasible, self.iteration, block), _tally(source, batch)
+            batch = batch.at(self.order(batch, block)[: self.counts[block]])
+        return batch, _tally(source, batch)
 
     def describe(self, block: int) -> str:
         return f"shard {self.shards[block]} of the log, in iteration {self.iteration + 1}"
 
 
 class _Sampled(Fixed):
-    """A few rows that the head drew from its sample."""
+    """A few rows that the head drew from its sample, and `others` that are not among them."""
 
-    def __init__(self, rows: Batch, iteration: int, labelling: Labelling) -> None:
+    def __init__(self, rows: Batch, others: Batch) -> None:
         super().__init__(rows)
-        self._iteration, self._labelling = iteration, labelling
+        self.others = others
 
     def load(self, source: Logged, block: int) -> tuple[Batch, Tally]:
         batch = super().load(source, block)[0]
-        labelled = self._labelling(batch, source.feasible, self._iteration, block)
-        return labelled, _tally(source, batch)
+        return batch, _tally(source, batch)
 
     def describe(self, block: int) -> str:
-        return f"block {block} of the log's sample, in iteration {self._iteration + 1}"
+        return f"block {block} of the log's sample"

@@ -85,16 +85,12 @@ def _count_outside(states: Array, terminated: Array, low: Array, high: Array) ->
 
 def tally_of(box: Box, following: Array, rewards: Array, terminated: Array) -> Tally:
     """What one step from each of some states showed."""
-    ended, low, high = int(np.count_nonzero(terminated)), float(rewards.min()), float(rewards.max())
-    ongoing = rewards[~terminated] if ended else None
     return Tally(
         steps=len(rewards),
         outside=_count_outside(following, terminated, *box.walls),
-        terminated=ended,
-        lowest_reward=low,
-        highest_reward=high,
-        lowest_ongoing=low if ongoing is None else float(ongoing.min(initial=np.inf)),
-        highest_ongoing=high if ongoing is None else float(ongoing.max(initial=-np.inf)),
+        terminated=int(np.count_nonzero(terminated)),
+        lowest_reward=float(rewards.min()),
+        highest_reward=float(rewards.max()),
     )
 
 

@@ -14,10 +14,25 @@ import numpy as np
 
 from distampi.rkhs.features import KernelFeatures, Mix
 from distampi.rkhs.kernels import Kernel
-from distampi.spaces import Array, Box, Discrete, Joint
+from distampi.spaces import Actions, Array, Box, Discrete, Joint
 
 #: The actions whose kernel values stay in the cache.
 _CHUNK = 4096
+#: The bins on each axis of continuous actions. Each holds a node of the coarsest rule.
+_BINS = {1: 6, 2: 4, 3: 3}
+
+
+def class_count(space: Actions) -> int:
+    return _BINS[space.dim] ** space.dim if isinstance(space, Box) else space.n
+
+
+def classes(space: Actions, actions: Array) -> Array:
+    """A number for each action: its own, or that of its bin."""
+    if not isinstance(space, Box):
+        return space.index(actions)
+    bins = _BINS[space.dim]
+    digits = np.minimum(space.to_unit(actions) * bins, bins - 1).astype(np.int64)
+    return digits @ bins ** np.arange(space.dim)[::-1]
 
 
 @dataclass(frozen=True)

@@ -9,22 +9,27 @@ import numpy as np
 
 from distampi.problems.protocol import checked
 from distampi.rkhs import devices
-from distampi.rkhs.actions import ActionFeatures, OneHot, contract
-from distampi.rkhs.features import Features
+from distampi.rkhs.actions import ActionFeatures, OneHot, classes, contract
+from distampi.rkhs.features import Features, KernelFeatures
+from distampi.rkhs.limiter import Limiter
 from distampi.spaces import Array
 
 
 @dataclass(frozen=True, eq=False)
 class QFunction:
-    """Q(s, a) = offset + ψ(a)ᵀ·weights·φ(s), with weights of shape (J, M)."""
+    """Q(s, a) = offset + ψ(a)ᵀ·weights·φ(s), with weights of shape (J, M).
+
+    A `limiter` clips the second term. A sum keeps that of its first function.
+    """
 
     features: Features
     actions: ActionFeatures
     weights: Array
     offset: float = 0.0
+    limiter: Limiter | None = None
 
     def __reduce__(self) -> Any:  # leave the cached evaluators behind
-        return type(self), (self.features, self.actions, self.weights, self.offset)
+        return type(self), (self.features, self.actions, self.weights, self.offset, self.limiter)
 
     @cached_property
     def _evaluators(self) -> dict[devices.Device, Callable[[Array], Array]]:
@@ -35,14 +40,27 @@ class QFunction:
             return lambda states: np.zeros((len(states), len(self.weights)))
         return self.features.evaluator(self.weights)
 
-    def rows(self, states: Array) -> Array:
+    def unlimited(self, states: Array) -> Array:
         """(n, J): the functions qⱼ, without the offset."""
         if (device := devices.active()) not in self._evaluators:
             self._evaluators[device] = self._evaluator()
         return self._evaluators[device](states)
 
+    def rows(self, states: Array) -> Array:
+        """The same, but limited if they are the values of finite actions."""
+        rows = self.unlimited(states)
+        return self.limiter(rows, states) if self.limiter and self._finite else rows
+
+    @property
+    def _finite(self) -> bool:
+        return isinstance(self.actions, OneHot)
+
     def __call__(self, states: Array, actions: Array) -> Array:
-        return self.offset + self.actions.at(self.rows(states), actions)
+        values = self.actions.at(self.unlimited(states), actions)
+        if self.limiter:
+            taken = classes(self.actions.space, actions)
+            values = self.limiter(values[:, None], states, taken[:, None])[:, 0]
+        return self.offset + values
 
     def widened(self) -> "QFunction":
         """The same function, computed in float64."""
@@ -60,6 +78,18 @@ class QFunction:
         return self + other * -1.0
 
 
+def blend(new: QFunction, old: QFunction, share: float) -> QFunction:
+    """share·new + (1 − share)·old, with no limiter. Of one kernel, they may differ in centres."""
+    features, weights = new.features, [share * new.weights, (1 - share) * old.weights]
+    offset = share * new.offset + (1 - share) * old.offset
+    if features.spans(old.features):
+        return QFunction(features, new.actions, weights[0] + weights[1], offset)
+    assert isinstance(features, KernelFeatures)
+    assert isinstance(old.features, KernelFeatures)
+    features = replace(features, centers=np.vstack([features.centers, old.features.centers]))
+    return QFunction(features, new.actions, np.hstack(weights), offset)
+
+
 @dataclass(frozen=True)
 class GivenQ:
     """Q₀ as the user's function: of states for finite actions, of states and actions for a box."""
@@ -67,6 +97,7 @@ class GivenQ:
     function: Callable[..., Any]
     actions: ActionFeatures
     offset: float = 0.0
+    limiter = None
 
     def rows(self, states: Array) -> Array:
         n, actions = len(states), self.actions

@@ -134,9 +134,11 @@ class GridBasis:
         # The targets are summed about the last offset, so that it cannot swamp their spread.
         gram, moment, square = self._moments(samples, start.offset)
         mean, least = float(moment.sum()), 1e-15 * square  # the splines add up to one
-        move = mean if centred else -start.offset
-        moment -= move * gram(np.ones_like(moment))
-        square += move * (move - 2 * mean)
+        ones = gram(np.ones_like(moment))
+        weight = float(ones.sum())
+        move = mean / weight if centred else -start.offset
+        moment -= move * ones
+        square += move * (move * weight - 2 * mean)
         offset, weights = start.offset + move, self._last * (square > least)
         for _ in range(_RESTARTS):  # the goal depends on the noise, which the fit reveals
             coefficients = self._lattice(weights)
@@ -146,7 +148,9 @@ class GridBasis:
             goal = max(self.tolerance * error, 10 * RESOLUTION * math.sqrt(max(square, least)))
             change = self._solve(gram, left - self.ridge * weights, goal)
             if not change.any():
-                q = self.function(weights, offset + (float(left.sum()) if centred else 0.0))
+                q = self.function(
+                    weights, offset + (float(left.sum()) / weight if centred else 0.0)
+                )
                 return Fit(q, math.sqrt(variance), error, inner(coefficients, weights))
             weights = weights + change
         raise DivergenceError(
@@ -212,5 +216,7 @@ def _moment_sums(
     squares = 0.0
     for batch in batches:
         blocks = actions.space.index(batch.actions)
-        squares += features.deposit(batch.states, blocks, batch.targets, shift, first, second)
+        squares += features.deposit(
+            batch.states, blocks, batch.targets, shift, first, second, batch.weights
+        )
     return first, second, squares

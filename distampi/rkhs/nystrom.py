@@ -123,25 +123,29 @@ class NystromBasis:
     def regress(self, samples: Samples, start: QFunction, *, centred: bool) -> Fit:
         """The samples stay with the workers, and each step of the solver is one pass over them."""
         n, at = samples.n, Iterate(self.weights(start).copy())
-        offset = samples.sum(_total) / n if centred else 0.0
+        total, weight = samples.sum(_total) if centred else (0.0, n)
+        offset = total / weight
 
         def sweep(weights: Array, with_targets: bool) -> Residual:
-            sums = samples.sum(_residual_sums, self.function(weights, offset), with_targets)
+            q = self.function(weights, offset)
+            sums = samples.sum(_residual_sums, q, with_targets, weight < n)
             return Residual(*(total / n for total in sums))
 
         for attempt in range(_RESTARTS):
-            if self._recurs and not self._inverse:
+            if self._recurs and weight == n and not self._inverse:
                 self._inverse = Inverse(
                     samples.sum(_feature_sums, self.function(at.weights, 0)) / n
                 )
-            outcome = descend(self, sweep, self._preconditioner, at, n, offset, self._inverse)
+            inverse = self._inverse if weight == n else None  # it knows nothing of weights
+            outcome = descend(self, sweep, self._preconditioner, at, n, offset, inverse)
             error = statistical_error(self, at.mean_square, n)
             # A first run from far off leaves its rounding in the weights, and a second removes it.
             coarse = self._may_widen and not self.resolves(at.weights, self.tolerance * error)
             if coarse and (not attempt or self.widen()):
                 continue
-            if outcome == "solved":
-                q = self.function(at.weights, offset + (at.mean if centred else 0.0))
+            # Weights slow the solver only where they are slight, and the next fit goes on from here.
+            if outcome == "solved" or (outcome == "slow" and weight < n):
+                q = self.function(at.weights, offset + (at.mean * n / weight if centred else 0.0))
                 return Fit(q, math.sqrt(max(at.mean_square, 0.0)), error, at.energy)
             if outcome == "slow" and not self.widen():  # these samples are unlike the pilot
                 self._factor(samples.head(32 * at.weights.size), shared=False)
@@ -192,8 +196,13 @@ class NystromBasis:
         return True
 
 
-def _total(batches: Iterable[Batch]) -> float:
-    return float(sum(batch.targets.sum() for batch in batches))
+def _total(batches: Iterable[Batch]) -> tuple[float, float]:
+    """The targets' weighted sum, and that of the weights."""
+    total = weight = 0.0
+    for batch in batches:
+        total += inner(batch.targets, batch.weights) if len(batch.weights) else batch.targets.sum()
+        weight += batch.total_weight
+    return float(total), weight
 
 
 def _feature_sums(batches: Iterable[Batch], q: QFunction) -> Array:
@@ -205,16 +214,20 @@ def _feature_sums(batches: Iterable[Batch], q: QFunction) -> Array:
 
 
 def _residual_sums(
-    batches: Iterable[Batch], q: QFunction, with_targets: bool
+    batches: Iterable[Batch], q: QFunction, with_targets: bool, weighted: bool
 ) -> tuple[Array, float, float]:
-    """Φᵀe, Σe and Σe², where e = targets − Q, or −Q."""
-    if gpu := devices.gpu():
+    """ΦᵀWe, ΣWe and ΣWe², where W holds the rows' weights, and e = targets − Q, or −Q."""
+    if not weighted and (gpu := devices.gpu()):
         return gpu.residual_sums(batches, q, with_targets)
     sweep = q.features.sweep(q.weights[None], 1)
     total = squares = 0.0
     for batch in batches:
+        mix = q.actions.mix(batch.actions)
         targets = batch.targets - q.offset if with_targets else np.zeros(batch.n)
-        residuals = sweep.add(batch.states, q.actions.mix(batch.actions), targets[None])
-        total += residuals.sum()
+        if weighted:
+            roots = np.sqrt(batch.weights)
+            mix, targets = mix._replace(weights=mix.weights * roots[:, None]), targets * roots
+        residuals = sweep.add(batch.states, mix, targets[None])
+        total += inner(residuals, roots) if weighted else residuals.sum()
         squares += inner(residuals, residuals)
     return sweep.sums()[0], total, squares

@@ -40,6 +40,12 @@ class Shelf:
                 _LABELS[id(column)] = self, (block, name)
                 weakref.finalize(column, _LABELS.pop, id(column), None)
 
+    def forget(self, block: int) -> None:
+        """Drop what was uploaded from a block that is being replaced."""
+        with self._lock:
+            for place in self._items.keys() & {(block, name) for name in Batch._fields}:
+                self.used -= self._items.pop(place).size
+
     def clear(self) -> None:
         self._items, self.used = {}, 0
 

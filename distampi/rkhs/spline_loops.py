@@ -126,7 +126,7 @@ def values_loop(dim: int) -> Compiled:
 
 @cache
 def moments_loop(dim: int) -> Compiled:
-    inputs = reads("f8", 2), reads("f8", 2), reads("i8", 1), reads("f8", 1)
+    inputs = reads("f8", 2), reads("f8", 2), reads("i8", 1), *[reads("f8", 1)] * 2
     first_size, second_size = cell_width(dim, FIRST), cell_width(dim, SECOND)
     ahead = 8 if dim < 3 else 2
 
@@ -136,11 +136,12 @@ def moments_loop(dim: int) -> Compiled:
         axes: Array,
         blocks: Array,
         y: Array,
+        weights: Array,
         shift: float,
         first: Array,
         second: Array,
     ) -> float:
-        """Add to the moments of each sample's cell, in its block. Return Σ(y − shift)²."""
+        """Add to the moments of each sample's cell, in its block. Return Σ w·(y − shift)²."""
         local, cells, squares = np.empty(dim), int(np.prod(axes[:, 2])), 0.0
         for i in range(len(states)):
             if dim > 1:  # samples fall at random, into sums that outgrow the cache
@@ -150,11 +151,11 @@ def moments_loop(dim: int) -> Compiled:
                 if len(second):
                     _prefetch(second, cell, second_size)
             cell = blocks[i] * cells + _locate(states, i, axes, dim, local, 0)
-            value = y[i] - shift
-            squares += value * value
-            _deposit(first, local, cell, value, dim, FIRST)
+            value, weight = y[i] - shift, weights[i] if len(weights) else 1.0
+            squares += weight * value * value
+            _deposit(first, local, cell, weight * value, dim, FIRST)
             if len(second):
-                _deposit(second, local, cell, 1.0, dim, SECOND)
+                _deposit(second, local, cell, weight, dim, SECOND)
         return squares
 
     return spline_moments

@@ -13,6 +13,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from distampi.batch import ABSENT
 from distampi.rkhs.cell_loops import adjoint_loop, gram_loop
 from distampi.rkhs.features import Features, Mix, Sweep
 from distampi.rkhs.fused import padded
@@ -66,10 +67,18 @@ class SplineFeatures:
         return padded(np.broadcast_to(0.0, count), "f8")[:count].reshape(shape)
 
     def deposit(
-        self, states: Array, blocks: Array, y: Array, shift: float, first: Array, second: Array
+        self,
+        states: Array,
+        blocks: Array,
+        y: Array,
+        shift: float,
+        first: Array,
+        second: Array,
+        weights: Array = ABSENT,
     ) -> float:
-        """Add samples to `first`, and to `second` unless it is empty. Return Σ(y − shift)²."""
-        return moments_loop(self.box.dim)(states, self._axes, blocks, y, shift, first, second)
+        """Add samples to `first`, and to `second` unless it is empty. Return Σ w·(y − shift)²."""
+        loop = moments_loop(self.box.dim)
+        return loop(states, self._axes, blocks, y, weights, shift, first, second)
 
     def _shape(self, moments: Array) -> Array:
         """The number of blocks, then of cells on each of three axes."""

@@ -1,5 +1,6 @@
 """What the coordinator needs from its workers, and samples as the mathematics sees them."""
 
+import copy
 import itertools
 import logging
 import os
@@ -12,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from distampi.batch import Tally
-from distampi.data.source import Draw, Source
+from distampi.data.source import Draw, Labelling, Source
 from distampi.errors import SettingsError
 from distampi.rkhs import devices
 from distampi.rkhs.devices import Device
@@ -31,6 +32,9 @@ class Order(NamedTuple):
 
     draw: Draw
     key: int
+    #: It is applied to each block once for each `stamp`.
+    labelling: Labelling | None = None
+    stamp: int = 0
 
 
 def add(a: Any, b: Any) -> Any:
@@ -71,6 +75,9 @@ class Ledger:
     tally: Tally = field(default_factory=Tally)
     passes: int = 0
     seconds: float = 0.0
+    #: The simulator's steps, and the workers' time in making blocks, over all the passes.
+    steps: int = 0
+    simulating: float = 0.0
 
 
 class Pooled:
@@ -88,17 +95,27 @@ class Pooled:
     def sum(self, function: Callable[..., Any], *args: Any) -> Any:
         started = time.perf_counter()
         total, tally = self._pool.sum(self._order, range(self._blocks), function, args)
-        self.ledger.seconds += time.perf_counter() - started
+        ledger, kept = self.ledger, self._order.key
+        ledger.seconds += time.perf_counter() - started
+        simulating = tally.seconds / min(self._pool.threads, self._blocks)
+        # A block that is kept reports its tally in every pass. Any other is made again.
+        ledger.steps = max(ledger.steps, tally.steps) if kept else ledger.steps + tally.steps
+        before = ledger.simulating
+        ledger.simulating = max(before, simulating) if kept else before + simulating
         if self._blocks == self._order.draw.blocks:
-            self.ledger.tally = tally
-            self.ledger.passes += 1
+            ledger.tally, ledger.passes = tally, ledger.passes + 1
         return total
 
     def head(self, n: int) -> "Pooled":
-        part = Pooled(self._pool, self._order.draw)
-        part._order, part.ledger = self._order, self.ledger
+        part = copy.copy(self)
         part._blocks = min(self._blocks, -(-n * self._blocks // self.n))
         return part
+
+    def labelled(self, labelling: Labelling) -> "Pooled":
+        """The same blocks, with these targets. Those that are kept are not made again."""
+        other = copy.copy(self)
+        other._order = self._order._replace(labelling=labelling, stamp=next(_KEYS))
+        return other
 
 
 def default_cluster() -> Local | Ray:

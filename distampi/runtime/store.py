@@ -23,20 +23,28 @@ class Store:
         self._root = Path(spill or tempfile.gettempdir()).expanduser()
         self._folder: tempfile.TemporaryDirectory[str] | None = None
         self._blocks: dict[int, tuple[pa.RecordBatch | str, Tally]] = {}
+        self._stamps: dict[int, int] = {}
         self._lock = threading.Lock()
 
-    def __contains__(self, block: int) -> bool:
-        return block in self._blocks
+    def stamp(self, block: int) -> int | None:
+        """What it was put with, if it holds the block."""
+        return self._stamps.get(block)
 
     def capacity(self) -> tuple[int, int]:
         """The bytes that it can hold in memory, and on disk."""
         self._root.mkdir(parents=True, exist_ok=True)
         return self._budget, shutil.disk_usage(self._root).free
 
-    def put(self, block: int, batch: Batch, tally: Tally) -> None:
+    def put(self, block: int, batch: Batch, tally: Tally, stamp: int = 0) -> None:
+        """Add a block, or replace it."""
         record = to_arrow(batch)
         size = record.get_total_buffer_size()
+        if self.shelf:
+            self.shelf.forget(block)
         with self._lock:
+            self._stamps[block] = stamp
+            if block in self._blocks and not isinstance(old := self._blocks[block][0], str):
+                self._used -= old.get_total_buffer_size()
             if self._used + size <= self._budget:
                 self._used += size
                 self._blocks[block] = record, tally
@@ -56,7 +64,7 @@ class Store:
         return batch, tally
 
     def clear(self) -> None:
-        self._blocks, self._used = {}, 0
+        self._blocks, self._stamps, self._used = {}, {}, 0
         if self.shelf:
             self.shelf.clear()
         if self._folder:

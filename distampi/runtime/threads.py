@@ -83,7 +83,8 @@ class ThreadPool:
         return reduce(add, (future.result() for future in futures), total)
 
     def _holds(self, order: Order, blocks: Iterable[int]) -> bool:
-        return bool(order.key) and all(block in self.store for block in blocks)
+        """Whether the blocks are ready, so that none of the user's code has to run."""
+        return bool(order.key) and all(self.store.stamp(block) == order.stamp for block in blocks)
 
     def _apply(
         self,
@@ -109,13 +110,16 @@ class ThreadPool:
         return function(batches(first), *args), seen
 
     def _fetch(self, source: Source | None, order: Order, block: int) -> tuple[Batch, Tally]:
-        if order.key and block in self.store:
+        stamp, started = self.store.stamp(block) if order.key else None, time.perf_counter()
+        if stamp == order.stamp:
             return self.store.get(block)
-        started = time.perf_counter()
-        batch, tally = order.draw.load(source, block)
-        tally = replace(tally, samples=batch.n, seconds=time.perf_counter() - started)
+        batch, tally = order.draw.load(source, block) if stamp is None else self.store.get(block)
+        if order.labelling:
+            batch = order.labelling(batch, (source or self._source).feasible, block)
+        if stamp is None:
+            tally = replace(tally, samples=batch.n, seconds=time.perf_counter() - started)
         if order.key:
-            self.store.put(block, batch, tally)
+            self.store.put(block, batch, tally, order.stamp)
             if self.store.shelf:  # the GPU keeps only what it gets from the store
                 return self.store.get(block)
         return batch, tally

@@ -5,11 +5,13 @@ from typing import Any
 from pydantic import PositiveInt, TypeAdapter
 
 from distampi.errors import StorageError
-from distampi.rkhs.actions import ActionAxis, ActionKernel, OneHot, axis_boxes
+from distampi.rkhs.actions import ActionAxis, ActionKernel, OneHot, axis_boxes, class_count
 from distampi.rkhs.features import Features, KernelFeatures
 from distampi.rkhs.function import QFunction
 from distampi.rkhs.grid import MOST_AXES
 from distampi.rkhs.kernels import Kernel
+from distampi.rkhs.limiter import Limiter
+from distampi.rkhs.regions import Regions
 from distampi.rkhs.splines import SplineFeatures
 from distampi.spaces import Actions, Box
 
@@ -23,6 +25,31 @@ def _kernel_features(box: Box, stored: dict[str, Any], precision: str) -> Kernel
         raise StorageError("The stored centres do not match their box.")
     kernel = TypeAdapter(Kernel).validate_python(stored["kernel"])
     return KernelFeatures(box, kernel, stored["centers"], precision)
+
+
+def _describe_limiter(limiter: Limiter) -> dict[str, Any]:
+    regions = limiter.regions
+    return {
+        "normals": regions.normals,
+        "cuts": regions.cuts,
+        "low": limiter.low,
+        "high": limiter.high,
+    }
+
+
+def _limiter(stored: dict[str, Any], box: Box, space: Actions) -> Limiter:
+    regions, low, high = (
+        Regions(box, stored["normals"], stored["cuts"]),
+        stored["low"],
+        stored["high"],
+    )
+    if not (
+        regions.normals.shape == (len(regions.cuts), box.dim)
+        and regions.count.bit_count() == 1
+        and low.shape == high.shape == (regions.count, class_count(space))
+    ):
+        raise StorageError("The stored limiter does not match its domain.")
+    return Limiter(regions, low, high)
 
 
 def describe(q: QFunction) -> dict[str, Any]:
@@ -41,6 +68,7 @@ def describe(q: QFunction) -> dict[str, Any]:
         "weights": q.weights,
         "states": states | {"box": features.box.model_dump(mode="json")},
         "actions": {"space": actions.space.model_dump(mode="json"), "axes": axes},
+        "limiter": q.limiter and _describe_limiter(q.limiter),
     }
 
 
@@ -68,4 +96,5 @@ def restore(stored: dict[str, Any]) -> QFunction:
         actions = OneHot(space)
     if stored["weights"].shape != (actions.size, features.size):  # the loops check no bounds
         raise StorageError("The stored weights do not match their basis.")
-    return QFunction(features, actions, stored["weights"], stored["offset"])
+    limiter = stored.get("limiter") and _limiter(stored["limiter"], features.box, space)
+    return QFunction(features, actions, stored["weights"], stored["offset"], limiter)

@@ -13,7 +13,8 @@ import pyarrow as pa
 from pydantic import TypeAdapter
 
 from distampi.bellman.backups import Backup
-from distampi.bellman.support import Support, class_count
+from distampi.bellman.support import Support
+from distampi.rkhs.actions import class_count
 from distampi.data.arrow import encode
 from distampi.data.folder import Folder
 from distampi.errors import StorageError

@@ -2,13 +2,15 @@
 
 import warnings
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
+from distampi.batch import Batch
 from distampi.compiling import INT, compiled, reads
 from distampi.data.source import Fixed, Source, generator
 from distampi.errors import SettingsError
-from distampi.method import AMPI
+from distampi.method import AMPI, Settings
 from distampi.rkhs import devices
 from distampi.rkhs.actions import ActionFeatures, ActionKernel, OneHot
 from distampi.rkhs.basis import Basis, Precision
@@ -49,7 +51,6 @@ def split_kernel(
 def zero_q(method: AMPI, domain: Domain) -> QFunction:
     """Q = 0, for use before there is a basis."""
     start = rules.completed(method, domain)
-    assert start.kernel is not None
     kernel, actions = split_kernel(start.kernel, domain, getattr(start.basis, "action_centers", 0))
     features = KernelFeatures(domain.states, kernel, np.array([domain.states.low]))
     return QFunction(features, actions, np.zeros((actions.size, 1)))
@@ -77,17 +78,21 @@ def farthest_first(axes: Array, count: int) -> Array:
     return picked
 
 
+def spread_centers(box: Box, kernel: Kernel, states: Array, count: int) -> Array:
+    """Random states clump. Thinning them out also covers the rare ones, as a sup norm needs."""
+    kernel = kernel.replace(lengthscale=np.atleast_1d(np.asarray(kernel.lengthscale))[: box.dim])
+    points = KernelFeatures(box, kernel, states).embed(states)
+    picked = farthest_first(np.ascontiguousarray(points.T), min(count, len(states)))
+    return states[picked[: len(set(picked))]]  # it repeats itself once every state is picked
+
+
 def _centers(spec: Nystrom, kernel: Kernel, source: Source, seed: int) -> Array:
     if isinstance(spec.centers, int):
         if source.uniform:
             return source.pilot(spec.centers, generator(seed, "centers")).states
         candidates = (32 if source.rows else 8) * spec.centers
-        # Random states clump. Thinning them out also covers the rare ones, as a sup norm needs.
         states = source.pilot(candidates, generator(seed, "centers")).states
-        points = KernelFeatures(source.domain.states, kernel, states).embed(states)
-        return states[
-            farthest_first(np.ascontiguousarray(points.T), min(spec.centers, len(states)))
-        ]
+        return spread_centers(source.domain.states, kernel, states, spec.centers)
     centers = np.array(spec.centers)
     if centers.shape[1] != source.domain.states.dim:
         raise SettingsError(
@@ -118,17 +123,26 @@ def pilot_rows(
     return max(rows, 2048) * (1 if source.shared else actions.size)
 
 
-def build(
-    method: AMPI, source: Source, pool: Pool, seed: int, precision: Precision, fixed: bool = False
-) -> Basis:
-    """The basis of a method whose settings are all filled in. `precision` is the first one.
+class Pilot(NamedTuple):
+    """Pairs like those that will be fitted, which the preconditioner is built from."""
 
-    With `fixed`, every fit has the same pairs.
-    """
+    pairs: Batch
+    #: Whether every action has the same states and weights, so that one factor serves all.
+    shared: bool
+    #: Whether they are the very pairs that are fitted.
+    whole: bool
+
+
+def build(
+    method: Settings,
+    source: Source,
+    pool: Pool,
+    seed: int,
+    precision: Precision,
+    pilot: Pilot | None = None,
+) -> Basis:
+    """The basis of these settings. `precision` is the first one. Left out, `pilot` is from τ."""
     spec, domain = method.basis, source.domain
-    assert spec is not None
-    assert method.kernel is not None
-    assert isinstance(method.ridge, float)
     assert spec.tolerance is not None
     if isinstance(spec, Grid):
         if pool.device == "cuda":  # the choice ignores the device, so a run can resume on another
@@ -139,10 +153,8 @@ def build(
             )
         assert isinstance(spec.cells, tuple)
         assert not isinstance(domain.actions, Box)
-        features, sample = (
-            SplineFeatures(domain.states, spec.cells),
-            source.pilot(4096, generator(seed, "pilot")),
-        )
+        features = SplineFeatures(domain.states, spec.cells)
+        sample = pilot.pairs if pilot else source.pilot(4096, generator(seed, "pilot"))
         return GridBasis(
             features, OneHot(domain.actions), method.kernel, method.ridge, sample, spec.tolerance
         )
@@ -152,16 +164,19 @@ def build(
     count = pilot_rows(source, functions, actions, method.ridge, method.n)
     # With the very pairs that are fitted, the preconditioner is the inverse itself.
     affordable = max(_RECURRING * count, _CHEAP_GRAM // len(centers) ** 2)
-    own = source.recurring(affordable) if fixed else None
-    pairs = own or source.pilot(count, generator(seed, "pilot"))
-    pilot = Fixed(pairs, pilot_blocks(pool.device))
+    if pilot is None:
+        own = source.recurring(affordable) if method.n == source.rows else None
+        pairs = own or source.pilot(count, generator(seed, "pilot"))
+        pilot = Pilot(pairs, source.shared, own is not None)
+    elif pilot.pairs.n > affordable:
+        pilot = Pilot(pilot.pairs.at(slice(count)), pilot.shared, False)
     return NystromBasis(
         functions,
         actions,
         method.ridge,
-        Pooled(pool, pilot),
+        Pooled(pool, Fixed(pilot.pairs, pilot_blocks(pool.device))),
         tolerance=spec.tolerance,
-        shared=source.shared,
+        shared=pilot.shared,
         may_widen=spec.precision is None,
-        recurs=own is not None,
+        recurs=pilot.whole,
     )

@@ -9,12 +9,11 @@ from distampi.data.source import Source
 from distampi.errors import TooLargeError
 from distampi.evaluation import Falkon
 from distampi.evaluation.fixed_point import DEPTH
-from distampi.method import AMPI
+from distampi.method import Settings
 from distampi.rkhs import devices
 from distampi.rkhs.actions import OneHot
 from distampi.rkhs.basis import Basis
 from distampi.rkhs.grid import Grid
-from distampi.rkhs.nystrom import Nystrom
 from distampi.runtime.pool import Pool
 from distampi.spaces import Domain
 from distampi.tuning import costs
@@ -40,22 +39,18 @@ def _check_grid(spec: Grid, domain: Domain) -> None:
         )
 
 
-def check_memory(method: AMPI, source: Source, device: devices.Device | None = None) -> None:
+def check_memory(method: Settings, source: Source, device: devices.Device | None = None) -> None:
     """Refuse a basis that the head cannot hold. It is quick, so it runs before all else."""
     spec, domain = method.basis, source.domain
     if isinstance(spec, Grid):
         _check_grid(spec, domain)
         return
-    assert isinstance(spec, Nystrom)
-    assert method.kernel is not None
-    assert isinstance(method.ridge, float)
     _, actions = split_kernel(method.kernel, domain, spec.action_centers or 0)
     finite = isinstance(actions, OneHot)
     grams = actions.size if finite and not source.shared else 1
     blocks = pilot_blocks(device or devices.active())
     matrices = (2 if finite else 5) + grams + (grams + 1) * min(blocks, machine.cores())
     vectors = actions.size * (16 + 4 * machine.cores())
-    assert method.evaluation is not None
     if not method.evaluation.one_pass:
         vectors += 6 * DEPTH * actions.size + 24 * actions.size**2 // spec.count
     if isinstance(method.evaluation, Falkon):
@@ -70,14 +65,18 @@ def check_memory(method: AMPI, source: Source, device: devices.Device | None = N
         )
 
 
-def check_capacity(method: AMPI, basis: Basis, domain: Domain, pool: Pool) -> None:
+def row_bytes(domain: Domain, *, relabelled: bool) -> int:
+    """What a worker keeps of one sample. To give it new targets, it keeps the whole transition."""
+    return 8 * (kernel_axes(domain) + 3 + (domain.states.dim + 2) * relabelled)
+
+
+def check_capacity(method: Settings, basis: Basis, domain: Domain, pool: Pool) -> None:
     """Refuse an n whose batches the workers cannot hold, in memory and on disk together."""
-    assert method.evaluation is not None
     several_passes = not method.evaluation.one_pass
     if basis.one_pass and not several_passes:
         return
-    dim = domain.states.dim
-    row = 8 * (kernel_axes(domain) + 3 + (dim + 1 + basis.actions.size) * several_passes)
+    row = row_bytes(domain, relabelled=several_passes or not method.literal)
+    row += 8 * basis.actions.size * several_passes
     if method.n * row > (room := pool.capacity()):
         raise TooLargeError(
             f"n = {method.n:,} needs {machine.size(method.n * row)} for its batches, and the "

@@ -7,7 +7,7 @@ import numpy as np
 from distampi.data.source import Source, generator
 from distampi.errors import SettingsError
 from distampi.evaluation import Evaluation, Rollout
-from distampi.method import AMPI, PaperRidge, grid_obstacle, needs_grid
+from distampi.method import AMPI, PaperRidge, Settings, grid_obstacle, needs_grid
 from distampi.rkhs.grid import MOST_AXES, Grid, resolution
 from distampi.rkhs.kernels import Kernel, Matern
 from distampi.rkhs.nystrom import Nystrom
@@ -102,7 +102,7 @@ def grid(given: Grid, domain: Domain, kernel: Kernel, ridge: float, n: int, dens
 
 def completed(
     method: AMPI, domain: Domain, n: int | None = None, size: int | None = None, density: float = 1
-) -> AMPI:
+) -> Settings:
     """The method with every setting of the regression filled in. The faster basis is chosen.
 
     It is for fits to `n` samples, for which `size` centres would do, from a τ of this peak density.
@@ -126,10 +126,6 @@ def completed(
         faster = costs.grid_seconds(regular, domain, n) < costs.nystrom_seconds(basis, domain, n)
         if given or needs_grid(method) or (fits and faster):
             basis = regular
-    return method.replace(
-        evaluation=evaluation(method.evaluation),
-        backup=method.backup_for(domain),
-        kernel=chosen,
-        ridge=penalty,
-        basis=basis,
-    )
+    filled = {"evaluation": evaluation(method.evaluation), "backup": method.backup_for(domain)}
+    filled |= {"kernel": chosen, "ridge": penalty, "basis": basis}
+    return Settings(**dict(method) | filled)

@@ -30,8 +30,6 @@ class Trial(NamedTuple):
     kernel: Kernel
     #: Twice the held-out log loss, at the best λ.
     loss: float
-    #: The leave-one-out mean squared error there, by generalised cross-validation.
-    error: float
     #: n·λ at the best λ: the noise's variance over the signal's.
     ratio: float
     #: The degrees of freedom for one action, at that λ.
@@ -88,7 +86,7 @@ class Search:
         losses[:-1][freedom[:-1] > len(y) ** 2 / np.sum(y**4)] = np.inf
         losses[:-1][quick & (ratios[:-1, 0] < designs.floor)] = np.inf
         likeliest = int(losses.argmin())
-        ratio, error = float(ratios[likeliest, 0]), float(errors[likeliest] * targets.var())
+        ratio = float(ratios[likeliest, 0])
         weights = designs.weights(moments / (seen + ratio), quick=quick)
         each = freedom[likeliest] / len(self._groups)
         # With every centre in use, what is left is detail that they cannot show. A rough kernel
@@ -97,14 +95,7 @@ class Search:
             kernel.smoothness == math.inf and each > 0.6 * self.size and errors[likeliest] > 1e-8
         )
         loss = float(losses[likeliest]) + _BLIND * blind
-        return Trial(kernel, loss, error, ratio, each, designs.features.evaluator(weights))
-
-    def fitted(self, trial: Trial, targets: Array) -> Array:
-        """The targets, with the trial's fit in place of those of the actions that it covers."""
-        values, fit = targets.copy(), trial.fit(self._points)
-        for group, rows in enumerate(self._groups):
-            values[rows] = targets.mean() + targets.std() * fit[rows, group]
-        return values
+        return Trial(kernel, loss, ratio, each, designs.features.evaluator(weights))
 
     def _slopes(self, evaluate: Callable[[Array], Array]) -> Array:
         """The mean squared slope along each axis of the unit cube."""
@@ -138,7 +129,7 @@ class Search:
                     margin = max(_MARGIN, 0.05 * best.freedom)
                     if found.kernel.smoothness > best.kernel.smoothness:
                         margin += caution
-                    if found.loss > best.loss - margin:
+                    if not found.loss < best.loss - margin:
                         break
                     best, moved = found, True
                     moves = list(self._moves(best, scales, orders))
@@ -174,7 +165,7 @@ class Search:
 
 def _scaled(kernel: Kernel, lengths: Array) -> Kernel:
     """Not all length scales may be long: the fit would be the same, but would need a tiny λ."""
-    lengths = np.clip(
-        lengths * min(1, max(1, 0.6 * math.sqrt(len(lengths))) / lengths.min()), _SHORTEST, _LONGEST
-    )
+    root = math.sqrt(len(lengths))
+    most = 0.3 * root if kernel.smoothness < 2 else max(1, 0.6 * root)
+    lengths = np.clip(lengths * min(1, most / lengths.min()), _SHORTEST, _LONGEST)
     return kernel.replace(lengthscale=[float(f"{length:.2g}") for length in lengths])

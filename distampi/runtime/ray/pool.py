@@ -72,11 +72,14 @@ class RayPool:
 
     def _record(self, order: Order) -> Record:
         kept = bool(order.key)
-        if kept not in self._records or self._records[kept].order is not order:
-            before, record = self._records.get(kept), Record(order, ray.put(order))
+        before = self._records.get(kept)
+        if before and before.order.draw is order.draw and before.order.key == order.key:
+            if before.order is not order:  # new targets: each block stays with its actor
+                before.order, before.reference = order, ray.put(order)
+        else:
+            self._records[kept] = record = Record(order, ray.put(order))
             if before and before.order.draw.rows(1) == order.draw.rows(1):
                 record.hints = before.paces
-            self._records[kept] = record
             if kept:
                 for member in self.crew.members:
                     member.holds.clear()

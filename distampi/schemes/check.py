@@ -1,0 +1,116 @@
+"""The run's own check: what a policy earns from the starts, beside what its Q claims there."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+from scipy.spatial import KDTree
+
+from distampi.batch import Batch
+from distampi.bellman.policy import Policy
+from distampi.bellman.rollouts import act, values, with_targets
+from distampi.data import episodes
+from distampi.data.source import generator
+from distampi.rkhs.actions import classes
+from distampi.schemes.base import Run
+from distampi.spaces import Array
+
+#: An episode is cut off where the rest has this weight, or after so many steps.
+_LEFT, _LONGEST = 0.05, 1000
+_FEWEST_EPISODES, _NOTES = 128, 16384
+#: The held-out rows that may follow one another.
+_BRANCHES = 4
+
+
+@dataclass
+class Check:
+    """The means are over the starts."""
+
+    claimed: float
+    #: What the policy earns beyond the claim, and the standard error of that.
+    gap: float
+    error: float
+    #: The discounted sum of the rewards' sizes.
+    stakes: float
+    #: The part of the gap that arises outside the box.
+    outside: float = 0.0
+    #: Each episode's return, to compare policies by. A log has none.
+    returns: Array | None = None
+    #: The variance of one episode's gap.
+    variance: float = 0.0
+
+    @property
+    def earned(self) -> float:
+        return self.claimed + self.gap
+
+    def needs(self, error: float, least: int, most: int) -> int:
+        """The episodes for this standard error.
+
+        They go in coarse steps, so that rounding on another cluster draws the same ones.
+        """
+        wanted = self.variance / error**2 if error else 0.0
+        return int(
+            np.clip(2 ** (math.ceil(2 * math.log2(max(wanted, 1))) / 2), least, max(least, most))
+        )
+
+
+def standard_error(sample: Array) -> float:
+    return float(sample.std()) / math.sqrt(len(sample))
+
+
+def _length(run: Run) -> int:
+    return min(episodes.horizon(run.source.domain.gamma, _LEFT), _LONGEST)
+
+
+def episodes_for(run: Run, steps: float) -> int:
+    """The episodes that take up to so many steps."""
+    return max(_FEWEST_EPISODES, int(steps / _length(run)))
+
+
+def by_episodes(run: Run, policy: Policy | None, count: int, round: int = 0) -> tuple[Check, Array]:
+    """Also some of the states that they visited. Within a round, policies meet the same luck."""
+    draw = episodes.Episodes(run.seed, count, policy, _length(run), _NOTES, round, run.noisy)
+    played = episodes.gather(run.samples(draw))
+    # Q stands in for the rest of an episode, where it is taken to be off by as much again.
+    gain = 1 / (1 - float(played.left.mean()))
+    gaps = gain * (played.returns - played.claimed)
+    claimed, gap = float(played.claimed.mean()), float(gaps.mean())
+    stakes, outside = (gain * float(each.mean()) for each in (played.stakes, played.outside))
+    error, returns = standard_error(gaps), played.claimed + gaps
+    return Check(claimed, gap, error, stakes, outside, returns, float(gaps.var())), played.visited
+
+
+def by_held_out(run: Run, policy: Policy, rows: Batch, starts: Array) -> Check:
+    """The gap is the Bellman residual of rows that Q was not fitted to, summed along the paths.
+
+    Those are pieced together: a row is followed by one that starts near its next state and takes
+    the policy's action there (Fonteneau, Murphy, Wehenkel and Ernst 2013).
+    """
+    rng, feasible = generator(run.seed, "held-out paths"), run.source.feasible
+    gaps = with_targets(rows, policy, feasible).targets - policy.q(rows.states, rows.actions)
+    onward = _followers(run, policy, rows, rows.next_states, rng).T @ sparse.diags_array(
+        rows.discounts
+    )
+    share, visits = _followers(run, policy, rows, starts, rng).mean(axis=0), np.zeros(rows.n)
+    for _ in range(_length(run)):
+        visits, share = visits + share, onward @ share
+    visits /= 1 - share.sum()
+    claimed, error = values(policy, starts, None).mean(), np.linalg.norm(visits * gaps)
+    return Check(*map(float, (claimed, visits @ gaps, error, visits @ np.abs(rows.rewards))))
+
+
+def _followers(
+    run: Run, policy: Policy, rows: Batch, states: Array, rng: np.random.Generator
+) -> sparse.csr_array:
+    """(states, rows): the chance that each row stands for the policy's next step."""
+    box, space = run.source.domain.states, run.source.domain.actions
+    taken, chances = classes(space, rows.actions), sparse.csr_array((len(states), rows.n))
+    wanted = classes(space, act(policy, states, None, rng)[0])
+    for each in np.intersect1d(taken, wanted):
+        own, asking = np.flatnonzero(taken == each), np.flatnonzero(wanted == each)
+        ranks = np.arange(min(_BRANCHES, len(own))) + 1
+        near = KDTree(box.to_unit(rows.states[own])).query(box.to_unit(states[asking]), ranks)[1]
+        places = np.repeat(asking, len(ranks)), own[near].ravel()
+        chances += sparse.csr_array((np.full(near.size, 1 / len(ranks)), places), chances.shape)
+    return chances

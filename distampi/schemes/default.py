@@ -1,0 +1,141 @@
+"""The default method. docs/algorithm.md has its pseudocode, its sources and its constants.
+
+An iteration draws one set of samples, and fits Q to it until Q settles. The iterations of a stage
+share their settings, and are averaged. A judge checks each mean, and says what comes next.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from distampi.bellman.backups import MirrorDescent
+from distampi.bellman.policy import Policy
+from distampi.data.design import Design, paired_actions
+from distampi.data.simulated import Simulated
+from distampi.data.source import Draw
+from distampi.evaluation import Evaluation, Rollout
+from distampi.logs.source import Logged
+from distampi.method import Settings
+from distampi.rkhs.function import QFunction
+from distampi.schemes import stages
+from distampi.schemes.base import Iteration, Run
+from distampi.schemes.fixed_point import settle
+from distampi.schemes.judges import ByEpisodes, ByHeldOutRows
+from distampi.schemes.limits import value_limits
+from distampi.schemes.regression import Regression
+from distampi.schemes.state import Answer, DefaultState
+from distampi.solution import Status
+from distampi.tuning import rules, selection
+
+
+class Default:
+    def __init__(self, run: Run, state: DefaultState) -> None:
+        self.run, self.state, n = run, state, run.method.n
+        self._given = run.method.evaluation or Rollout()
+        self._warm_up = stages.warm_up(n, selection.pilot_size(run.source.domain, n))
+        if self._given.horizon > 1:  # as when m is chosen, long steps start from a full-size Q
+            self._warm_up.append(n)
+        self._judge = (ByHeldOutRows if run.source.rows else ByEpisodes)(run, state)
+        if not state.current.settings:
+            state.stage = -len(self._warm_up)
+
+    @property
+    def status(self) -> Status:
+        stopped = self.state.iteration >= (self.run.method.iterations or math.inf)
+        unfinished = self.state.status == "unfinished"
+        return "iteration_limit" if stopped and unfinished else self.state.status
+
+    @property
+    def answer(self) -> tuple[Policy, Settings]:
+        answer = self.state.best or self.state.current
+        return answer.policy(self.run), answer.used(self.run)
+
+    def iterate(self) -> Iteration:
+        run, state, evaluation = self.run, self.state, self._evaluation
+        before, steps = state.current.policy(run), evaluation.rollout_steps
+        phase, reason, whole = self._phase, state.reason, evaluation.horizon == math.inf
+
+        draw = self._draw(before, steps)
+        regression, settings = self._regression(draw, before, evaluation)
+        domain, rows = run.source.domain, regression.rows
+        start = replace(
+            before, limits=value_limits(domain, before, rows, regression.local, state.rewards)
+        )
+        if self._mixes and isinstance(start.q, QFunction):
+            earlier = start.earlier and regression.carried(start.earlier)
+            start = replace(start, q=regression.carried(start.q), earlier=earlier)
+        policy, fit, fits = settle(regression.fit, start, rows, run.source.feasible, whole=whole)
+
+        state.iteration, state.count, state.reason = state.iteration + 1, state.count + 1, None
+        q, tally = policy.q, regression.samples.ledger.tally
+        assert isinstance(q, QFunction)
+        if state.count > 1 and draw.n != run.source.rows and state.current.q:
+            q = regression.averaged(q, state.current.q, state.count)
+        state.current = Answer.of(replace(policy, q=q), settings)
+        seen = [*state.rewards, tally.lowest_reward, tally.highest_reward]
+        state.rewards = [min(seen), max(seen)]
+        independent = min(state.count * draw.n, run.source.population(draw.n))
+        level_error = run.level_noise(fit, independent) / (1 - float(rows.discounts.mean()))
+
+        figures: dict[str, Any] = {"phase": phase, "reason": reason, "level_error": level_error}
+        if state.stage < 0:
+            state.begin_stage(
+                "more samples" if state.stage + len(self._warm_up) else "Q has a shape"
+            )
+        else:
+            figures |= self._judge(draw, fit, level_error, endless=bool(rows.discounts.all()))
+        change = float(np.abs(run.at_probes(policy.q) - run.at_probes(before.q)).max())
+        figures |= {"fits": fits, "change": change}
+        return Iteration(
+            regression.samples.ledger, evaluation.horizon, regression.basis, fit, figures
+        )
+
+    @property
+    def _phase(self) -> str:
+        if self.state.stage < 0:
+            return "warm-up"
+        return "whole box" if self.state.visited is None else "on-policy"
+
+    @property
+    def _evaluation(self) -> Evaluation:
+        """The warm-up is value iteration, whatever follows it."""
+        if self.state.stage < 0:
+            return Rollout(steps=1)
+        free = getattr(self._given, "steps", 1) is None
+        return self._given.replace(steps=self.state.steps) if free else self._given
+
+    @property
+    def _mixes(self) -> bool:
+        """Whether fits are mixed with earlier functions, which must then be of their basis."""
+        return isinstance(self.run.backup, MirrorDescent) or self._evaluation.horizon == math.inf
+
+    def _draw(self, policy: Policy, steps: int) -> Draw:
+        run, state, source = self.run, self.state, self.run.source
+        n = self._warm_up[state.stage] if state.stage < 0 else run.method.n
+        if isinstance(source, Simulated):
+            paired = paired_actions(source.simulator, n)
+            return Design(
+                run.seed, state.iteration, n, paired, policy, steps, state.visited, run.noisy
+            )
+        assert isinstance(source, Logged)
+        if state.stage >= 0 and not state.count:  # the check needs rows of its own
+            n = min(n, source.rows - source.spare_rows)
+        return source.draw(run.seed, state.iteration, n, policy, steps)
+
+    def _regression(
+        self, draw: Draw, policy: Policy, evaluation: Evaluation
+    ) -> tuple[Regression, Settings]:
+        """A stage's first iteration chooses its settings. On-policy, each has new centres."""
+        run, state, on_policy = self.run, self.state, self.state.visited is not None
+        last = state.current.used(run) if state.current.settings else None
+        kernel = last.kernel if last else rules.kernel(run.method.kernel, run.source.domain)
+        archive = run.archive(state.iteration, evaluation.rollout_steps)
+        regression = Regression(run, draw, policy, kernel, archive)
+        if not (last and state.count):
+            return regression, regression.choose(evaluation, first=not last, on_policy=on_policy)
+        centers = getattr(getattr(policy.q, "features", None), "centers", None)
+        moves = on_policy and not self._mixes
+        regression.adopt(last, on_policy=on_policy, centers=None if moves else centers)
+        return regression, last

@@ -1,0 +1,187 @@
+"""After each full-size iteration a judge checks the policy, and says what the default does next."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from distampi.bellman.backups import Given, Minimax
+from distampi.data.source import Draw, generator
+from distampi.evaluation import Rollout
+from distampi.logs.source import Logged
+from distampi.rkhs.basis import Fit
+from distampi.schemes import check, stages
+from distampi.schemes.base import Run
+from distampi.schemes.check import Check
+from distampi.schemes.stages import ACCURATE, CLOSE, GAIN, Score
+from distampi.schemes.state import DefaultState
+from distampi.spaces import Array
+
+Figures = dict[str, Any]
+
+
+def _score(run: Run, state: DefaultState, found: Check, fit: Fit, level_error: float) -> Score:
+    """The scale is what the policy gains on random actions, within a tenth and all of the stakes."""
+    scale = found.stakes if state.random is None else abs(found.earned - state.random)
+    scale = np.clip(scale, 0.1 * found.stakes, found.stakes) + 1e-3 * run.at_probes(fit.q).std()
+    noise = math.hypot(level_error, fit.statistical_error)
+    return Score(found, state.stage, float(scale), noise, fit.statistical_error)
+
+
+def _figures(found: Check) -> Figures:
+    return {"claimed": found.claimed, "earned": found.earned}
+
+
+def _finish(run: Run, state: DefaultState, failed: Score | None) -> Figures:
+    state.status = "inaccurate" if failed else "converged"
+    if not failed:
+        return {}
+    found, logged = failed.check, run.source.rows is not None
+    repair = "Raise n, or give the problem `initial_states` and no `sample_states`."
+    if logged:
+        repair = "Log more rows where the policy goes; `coverage` shows what the log holds."
+    elif abs(found.outside) > ACCURATE * failed.scale / 2:
+        repair = (
+            f"Its paths leave the box, where Q is off by {abs(found.outside):.3g} in all. Widen "
+            "the box, or keep the states inside it."
+        )
+    elif run.source.steerable:
+        repair = (
+            "Raise n. A thin wall or a sharp edge in the problem may be too fine for the basis."
+        )
+    return {
+        "reason": f"The check failed: Q claims {found.claimed:.4g} at the starts, and by "
+        f"{'held-out rows' if logged else 'fresh episodes'} its policy earns {found.earned:.4g} ± "
+        f"{2 * found.error:.2g}, where {ACCURATE * failed.scale:.2g} is allowed. {repair}"
+    }
+
+
+class ByHeldOutRows:
+    """A stage's first iteration holds rows out. If they bear Q out, the stage goes on with all."""
+
+    def __init__(self, run: Run, state: DefaultState) -> None:
+        self.run, self.state = run, state
+
+    def __call__(self, draw: Draw, fit: Fit, level_error: float, *, endless: bool) -> Figures:
+        run, state, source, figures = self.run, self.state, self.run.source, {}
+        assert isinstance(source, Logged)
+        if state.count == 1 and source.spare_rows:
+            rows, policy = source.held_out(draw), state.current.policy(run)
+            found = check.by_held_out(run, policy, rows, source.starts)
+            state.score, figures = _score(run, state, found, fit, 0.0), _figures(found)
+        failed = state.score if state.score and not state.score.within(ACCURATE, 3) else None
+        if failed and not state.stage:
+            state.begin_stage("the claim is off")
+        elif draw.n == source.rows or state.count == stages.MOST:
+            figures |= _finish(run, state, failed)
+        return figures
+
+
+class ByEpisodes:
+    """Every mean plays the same episodes, and the best is kept."""
+
+    def __init__(self, run: Run, state: DefaultState) -> None:
+        self.run, self.state = run, state
+        #: Only a lone player's returns rank policies.
+        self._ranks = not isinstance(run.backup, Given | Minimax)
+        self._steers = run.source.steerable and self._ranks
+
+    def __call__(self, draw: Draw, fit: Fit, level_error: float, *, endless: bool) -> Figures:
+        run, state, last = self.run, self.state, self.state.score
+        if state.random is None:
+            state.random = check.by_episodes(run, None, check.episodes_for(run, 0))[0].earned
+        score, visited = self._play(fit, level_error)
+        state.score, found = score, score.check
+        self._keep_best(score)
+        if self._steers:
+            rng = generator(run.seed, "visited", state.iteration)
+            older = [] if state.visited is None else [rng.choice(state.visited, len(visited))]
+            state.visited = np.vstack([visited, *older])
+
+        figures, close = _figures(found), score.within(CLOSE)
+        assert state.current.limits
+        perfect = close and found.earned >= state.current.limits[1] - 1e-4 * score.scale
+        explores = (state.stage, state.count) == (0, 1) and not perfect
+        explores &= self._steers or (self._may_lengthen and not close)
+        if not (explores or (perfect and self._steers)) and self._averages(score, last):
+            return figures
+        assert state.best_score
+        room = state.stage + 1 < stages.MOST_STAGES
+        gains = state.gained and not perfect and (self._steers or not close)
+        mendable = room and (self._may_lengthen or self._steers or not state.stage)
+        if not (explores or (mendable and (gains or not state.best_score.within(ACCURATE)))):
+            figures |= self._conclude(state.best_score, endless)
+            accurate = state.best_score.within(ACCURATE, 0)
+            if accurate or not mendable:
+                return figures | _finish(run, state, None if accurate else state.best_score)
+        self._next_stage(score)
+        return figures
+
+    def _play(self, fit: Fit, level_error: float) -> tuple[Score, Array]:
+        """To rank on-policy means, the first check finds the episodes for a small standard error."""
+        run, state, n = self.run, self.state, self.run.method.n
+        count = state.episodes or check.episodes_for(run, 2 * n if self._steers else n / 4)
+        found, visited = check.by_episodes(run, state.current.policy(run), count)
+        score = _score(run, state, found, fit, level_error)
+        if not state.episodes:
+            most = check.episodes_for(run, 32 * n) if self._steers else count
+            state.episodes = found.needs(2 * CLOSE * score.scale, count, most)
+        return (score, visited) if state.episodes == count else self._play(fit, level_error)
+
+    def _keep_best(self, score: Score) -> None:
+        state, best = self.state, self.state.best_score
+        if best and self._ranks:
+            gain, error = score.gain(best)
+            state.gained |= best.stage < score.stage and gain > GAIN * score.scale + error
+            wins = score.beats(best, on_policy=self._steers)
+        else:
+            wins = (
+                not best or best.stage == score.stage or abs(score.check.gap) < abs(best.check.gap)
+            )
+        if wins:
+            state.best, state.best_score = state.current, score
+
+    def _averages(self, score: Score, last: Score | None) -> bool:
+        """Whether the stage goes on. Without noise, the first has nothing to average."""
+        count = self.state.count
+        if self.run.noisy or not self.state.stage:
+            return self.run.noisy and count < stages.MOST
+        if count < stages.FEWEST:
+            return True
+        leads = self._ranks and self.state.best_score is score and count < stages.MOST
+        return bool(leads and last and score.gain(last)[0] > GAIN * score.scale / 3)
+
+    @property
+    def _may_lengthen(self) -> bool:
+        """In a game, players who are both frozen for many steps can cycle."""
+        free = getattr(self.run.method.evaluation or Rollout(), "steps", 1) is None
+        short = self.state.steps < stages.most_steps(self.run.source.domain.gamma)
+        return free and short and not isinstance(self.run.backup, Minimax)
+
+    def _next_stage(self, score: Score) -> None:
+        """m steps leave γᵐ of a target to Q, so m grows with the gap between claim and return."""
+        state, close = self.state, score.within(CLOSE)
+        factor = 4 if not state.stage or not score.within(ACCURATE) else 1 if close else 2
+        if self._may_lengthen:
+            state.steps = min(factor * state.steps, stages.most_steps(self.run.source.domain.gamma))
+        state.begin_stage("the policy may still improve" if close else "the claim is off")
+
+    def _conclude(self, score: Score, endless: bool) -> Figures:
+        """Check the best policy on fresh luck. Where no episode ends, that also sets Q's offset."""
+        run, state, best = self.run, self.state, self.state.best
+        assert best
+        goal = min(CLOSE * score.scale, 2 * score.statistical_error if endless else math.inf)
+        most = check.episodes_for(run, run.method.n * max(0.5 / (1 - run.source.domain.gamma), 8))
+        count = score.check.needs(goal, check.episodes_for(run, 0), most)
+        found = check.by_episodes(run, best.policy(run), count, state.iteration)[0]
+        score.check, figures = replace(found, returns=score.check.returns), _figures(found)
+        if (
+            endless and score.noise and score.within(0, 3)
+        ):  # noise explains it, so nothing is hidden
+            trust = score.noise**2 / (score.noise**2 + found.error**2)
+            state.best, shift = best.shifted(trust * found.gap), trust * found.gap
+            score.check.claimed, score.check.gap = found.claimed + shift, found.gap - shift
+            figures["level_error"] = math.sqrt(trust) * found.error
+        score.noise = 0.0
+        return figures

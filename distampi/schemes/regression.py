@@ -1,0 +1,175 @@
+"""One iteration's regression in the default: its samples, weights, settings and limiter."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from distampi.batch import Batch
+from distampi.bellman.policy import Policy
+from distampi.bellman.rollouts import with_targets
+from distampi.data.design import Design
+from distampi.data.episodes import listed
+from distampi.data.source import Archive, Draw, Fixed, Labelling, generator
+from distampi.errors import ProblemError
+from distampi.evaluation import Evaluation, Rollout
+from distampi.method import Settings, needs_grid
+from distampi.rkhs.basis import Basis, Fit
+from distampi.rkhs.function import QFunction, blend
+from distampi.rkhs.kernels import Kernel
+from distampi.rkhs.nystrom import Nystrom
+from distampi.schemes.base import Run
+from distampi.schemes.local import Fitted, Local, fitted
+from distampi.spaces import Array, Box
+from distampi.tuning import rules, selection
+from distampi.tuning.building import Pilot, build, spread_centers
+from distampi.tuning.capacity import check_capacity, check_memory, row_bytes
+
+#: The most rows that the head looks at itself.
+_HEAD_ROWS = 2**17
+#: Centres are thinned out from so many times as many states.
+CANDIDATES = 4
+#: λ and the basis are revised at most so often, and only by more than this factor.
+REVISIONS, _WORTH_REVISING = 3, 4
+#: Sums of larger rewards would overflow float32.
+_LARGEST_REWARD = 1e30
+
+
+class Regression:
+    """The workers make the samples once, and give them new targets for each fit."""
+
+    basis: Basis
+
+    def __init__(
+        self, run: Run, draw: Draw, policy: Policy, kernel: Kernel, archive: Archive | None
+    ) -> None:
+        """`policy` is that of the last Q, whose residuals give the first weights."""
+        self._run, self._draw, self._policy, domain = run, draw, policy, run.source.domain
+        self._start, self._fits = policy.q, 0
+        room = draw.n * row_bytes(domain, relabelled=True) <= run.pool.capacity()
+        self.samples = run.samples(draw, keep=room)
+        first = self.samples.labelled(Labelling(policy, with_targets, archive=archive))
+        if archive:
+            first.sum(_count)
+        blocks = first.head(_HEAD_ROWS).sum(listed)
+        with run.setting_up():
+            self.rows = rows = _shuffled(blocks, generator(run.seed, "head's rows"))
+            _refuse_overflow(rows, run.source.name)
+            lengths = kernel.lengthscales(rules.kernel_axes(domain))[: domain.states.dim]
+            self.local = Local(domain, rows, lengths)
+            q = replace(policy.q, limiter=None) if policy.q.limiter else policy.q
+            self.local.reweigh(Fitted(self.local.index, rows.targets, q(*rows[:2])))
+
+    def choose(self, evaluation: Evaluation, *, first: bool, on_policy: bool) -> Settings:
+        """Choose the settings that were left out, and adopt them."""
+        run, source, n, jumps = self._run, self._run.source, self._draw.n, self.local.jumps
+        method = run.method.replace(evaluation=evaluation)
+        with run.setting_up():
+            # A smoother kernel rings more around a jump, and strays further where rows are few.
+            smoothest = 1.5 if jumps else 2.5 if on_policy else math.inf
+            rows = self.rows._replace(weights=self.local.cells.weights.take(self.local.index))
+            prior = selection.chosen(method, source.domain, rows, smoothest, first=first)
+            density = rules.peak_density(source)
+        # A grid is even, and a fine one costs the head more than a few rows cost the workers.
+        uneven, fine = on_policy or jumps, rows.n == n and (prior.unsure or first)
+        if (uneven or fine) and not (method.basis or needs_grid(method)):
+            method = method.replace(basis=Nystrom())
+        if uneven and isinstance(method.basis, Nystrom) and not method.basis.precision:
+            method = method.replace(basis=method.basis.replace(precision="float32"))
+        settings = prior.settings(method, source.domain, n, density)
+        self.adopt(settings, on_policy=on_policy)
+        for _ in range(REVISIONS * prior.unsure):
+            prior = prior.revised(self.basis, self._limited(self._policy, Rollout()))
+            revised = prior.settings(method, source.domain, n, density)
+            more = getattr(revised.basis, "count", 0) / getattr(settings.basis, "count", math.inf)
+            ratio = revised.ridge / settings.ridge
+            if max(ratio, 1 / ratio, more**2) < _WORTH_REVISING:
+                break
+            self.adopt(settings := revised, on_policy=on_policy)
+        return settings
+
+    def adopt(self, settings: Settings, *, on_policy: bool, centers: Array | None = None) -> None:
+        """Build the basis. Left out, its centres follow the rows unless those are uniform."""
+        run, rows, domain = self._run, self.rows, self._run.source.domain
+        self._evaluation, count = settings.evaluation, getattr(settings.basis, "centers", None)
+        check_memory(settings, run.source, run.pool.device)
+        # The preconditioner ignores the weights, which only makes it cautious where they are small.
+        pairs, shared, exact = Batch(*rows[:2]), run.source.shared, False
+        if not isinstance(domain.actions, Box):
+            paired = isinstance(self._draw, Design) and self._draw.paired > 1
+            if paired:  # one action has all the states
+                pairs = pairs.at(domain.actions.index(pairs.actions) == 0)
+            exact = rows.n == self._draw.n and (paired or not shared)
+        with run.setting_up():
+            if centers is None and isinstance(count, int) and (on_policy or not run.source.uniform):
+                states = rows.states[: CANDIDATES * count]
+                centers = spread_centers(domain.states, settings.kernel, states, count)
+            if centers is not None:
+                settings = settings.replace(basis=settings.basis.replace(centers=centers))
+            pilot = Pilot(pairs, shared, exact)
+            self.basis = build(settings, run.source, run.pool, run.seed, "float32", pilot)
+        check_capacity(settings, self.basis, domain, run.pool)
+
+    def fit(self, policy: Policy) -> Fit:
+        """The next Q."""
+        return self._limited(policy, self._evaluation)
+
+    def _limited(self, policy: Policy, evaluation: Evaluation) -> Fit:
+        """The weights are revised after fits 1, 2, 4 and so on. Those of m = ∞ have no targets."""
+        local, start = self.local, self._start
+        weigh = local.cells.weigh if local.jumps and isinstance(self._evaluation, Rollout) else None
+        labelling = replace(evaluation.labelling(policy), columns=Batch._fields, weigh=weigh)
+        samples = self.samples.labelled(labelling)
+        if not isinstance(start, QFunction):
+            shape = self.basis.actions.size, self.basis.features.size
+            start = self.basis.function(np.zeros(shape), 0.0)
+        fit = evaluation.fit(self.basis, samples, start, self._run.probes, centred=True)
+        self._start, self._fits = fit.q, self._fits + 1
+        if evaluation.horizon == math.inf:
+            return fit
+        parts = samples.head(_HEAD_ROWS).sum(fitted, local.cells, fit.q)
+        rows = Fitted(*map(np.concatenate, zip(*parts, strict=True)))
+        limiter = local.limiter(rows, self.basis.freedom)
+        if self._fits.bit_count() == 1:
+            local.reweigh(rows)
+        return fit._replace(q=replace(fit.q, limiter=limiter))
+
+    def carried(self, q: QFunction) -> QFunction:
+        """A function of an earlier basis, fitted in this one."""
+        if self.basis.features.spans(q.features):
+            return q
+        pairs = self.rows[:2]
+        targets = Batch(*pairs, targets=replace(q, limiter=None)(*pairs))
+        return self.basis.regress(self._run.samples(Fixed(targets)), q, centred=True).q
+
+    def averaged(self, new: QFunction, old: QFunction, count: int) -> QFunction:
+        """The mean of `count` functions, where `old` is that of the rest. It has new's limiter."""
+        mean, pairs = blend(new, old, 1 / count), self.rows.at(slice(2048))[:2]
+        if not (limiter := new.limiter):
+            return mean
+        shift = np.median(mean(*pairs) - replace(new, limiter=None)(*pairs))
+        shift += new.offset - mean.offset
+        limiter = replace(limiter, low=limiter.low + shift, high=limiter.high + shift)
+        return replace(mean, limiter=limiter)
+
+
+def _count(batches: Iterable[Batch]) -> int:
+    return sum(batch.n for batch in batches)
+
+
+def _shuffled(blocks: list[Batch], rng: np.random.Generator) -> Batch:
+    """Their rows, in an order that does not depend on which worker had which."""
+    blocks.sort(key=lambda block: [column[:256].tobytes() for column in block[:3]])
+    rows = Batch.joined(blocks)
+    return rows.at(rng.permutation(rows.n))
+
+
+def _refuse_overflow(rows: Batch, name: str) -> None:
+    worst = np.abs(rows.rewards).argmax()
+    if not abs(rows.rewards[worst]) <= _LARGEST_REWARD:
+        raise ProblemError(
+            f"{name} pays {rows.rewards[worst]:.3g} from the state {rows.states[worst].tolist()}, "
+            f"and beyond ±{_LARGEST_REWARD:g} sums of rewards overflow. Scale the rewards down. To "
+            "rule an action out, give the problem a `feasible` method, or a smaller fine."
+        )

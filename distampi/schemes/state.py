@@ -1,0 +1,75 @@
+"""All that the default's next iteration depends on."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from distampi.bellman.policy import Policy
+from distampi.method import Settings
+from distampi.rkhs.function import QFunction
+from distampi.schemes.base import Run
+from distampi.schemes.stages import Score
+from distampi.solution import Status
+from distampi.spaces import Array
+from distampi.tuning.building import zero_q
+
+
+@dataclass
+class Answer:
+    """A policy and the settings that gave it, without the user's code. At first it is empty."""
+
+    q: QFunction | None = None
+    earlier: QFunction | None = None
+    limits: tuple[float, float] | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    @staticmethod
+    def of(policy: Policy, used: Settings) -> "Answer":
+        assert isinstance(policy.q, QFunction)
+        chosen = {"evaluation", "kernel", "ridge", "basis"}
+        settings = used.model_dump(mode="json", include=chosen, exclude_none=True)
+        return Answer(policy.q, policy.earlier, policy.limits, settings)
+
+    def shifted(self, shift: float) -> "Answer":
+        """With a constant added to Q, and room for that in the limits."""
+        assert self.q
+        assert self.limits
+        low, high = self.limits
+        q = replace(self.q, offset=self.q.offset + shift)
+        return replace(self, q=q, limits=(low + min(shift, 0), high + max(shift, 0)))
+
+    def policy(self, run: Run) -> Policy:
+        q = self.q or run.initial_q(zero_q(run.method, run.source.domain))
+        limits = self.limits and (self.limits[0], self.limits[1])  # a checkpoint has a list
+        return replace(run.policy(q, self.earlier), limits=limits)
+
+    def used(self, run: Run) -> Settings:
+        return Settings(**dict(run.method) | self.settings | {"backup": run.backup})
+
+
+@dataclass
+class DefaultState:
+    iteration: int = 0
+    status: Status = "unfinished"
+    #: The lowest and the highest reward seen.
+    rewards: list[float] = field(default_factory=list)
+    #: The stage, which is negative in the warm-up; why it begins; its iterations so far; and its m.
+    stage: int = 0
+    reason: str | None = "start"
+    count: int = 0
+    steps: int = 1
+    #: The mean of the stage's iterations, and the best of all the means that were checked.
+    current: Answer = field(default_factory=Answer)
+    score: Score | None = None
+    best: Answer | None = None
+    best_score: Score | None = None
+    #: Whether the stage has gained on those before it.
+    gained: bool = False
+    #: The episodes of each check, and the return of random actions.
+    episodes: int = 0
+    random: float | None = None
+    #: States that the policies visited, half of them by the last.
+    visited: Array | None = None
+
+    def begin_stage(self, reason: str) -> None:
+        self.stage, self.reason, self.count = self.stage + 1, reason, 0
+        self.score, self.gained = None, False
