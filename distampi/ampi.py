@@ -9,7 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from distampi import history, preflight
+from distampi import history, matching, preflight
 from distampi.data.folder import Folder, Location
 from distampi.data.source import Source
 from distampi.errors import SettingsError
@@ -35,6 +35,7 @@ def solve(
     out: Location | None = None,
     device: Device = "cpu",
     keep_rollouts: bool = False,
+    same_problem: bool = False,
     callback: Callable[[Solution], None] | None = None,
 ) -> Solution:
     """Solve a problem.
@@ -53,6 +54,9 @@ def solve(
         A run may resume on another device.
     keep_rollouts
         Also write every block of samples under `out`, as an Arrow file.
+    same_problem
+        Resume `out` although the problem's code or attributes have changed, on your word that its
+        transitions and rewards have not.
     callback
         Called after every iteration with the solution so far.
 
@@ -65,13 +69,13 @@ def solve(
     with ExitStack() as exits:
         store, state, rows = None, {}, history.SCHEMA.empty_table()
         if folder:
-            store = exits.enter_context(
-                checkpoints.claim(folder, preflight.identity(data, method, seed))
-            )
+            identity = preflight.identity(data, method, seed)
+            store = exits.enter_context(checkpoints.claim(folder, identity, same_problem))
+            folder = store.folder
             if found := checkpoints.latest(folder):
                 stored, rows = found
                 if stored["status"] != "unfinished":
-                    reference = getattr(method.backup, "reference", None)
+                    reference = matching.reference_of(method.backup)
                     here = head_device(cluster, device)
                     return restore(stored, rows, data.feasible, reference, here)
                 state = stored["state"]
@@ -84,7 +88,7 @@ def solve(
             scheme = scheme.successor()
             row = _iterate(scheme, folder if keep_rollouts else None, clock)
             rows = history.extended(rows, row)
-            solution = _so_far(scheme, data, rows)
+            solution = matching.for_user(_so_far(scheme, data, rows), data)
             if store:
                 state = vars(scheme.state) if solution.status == "unfinished" else {}
                 store.write(solution.describe() | {"state": state}, rows)

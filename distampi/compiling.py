@@ -2,7 +2,8 @@
 
 numba keeps one unlocked index file per function name, so two processes that compile different
 signatures can swap them. It also misses edits to a callee in another file. Here each compiled
-function has exactly one signature, and a name that covers its variant and its callees' source.
+function has exactly one signature, and a name that covers its variant, its callees' source and
+the width of this machine's vectors.
 """
 
 import hashlib
@@ -15,11 +16,14 @@ from typing import Any
 
 import numba
 import numpy as np
+from llvmlite import binding
 from numba.core import caching, event, registry, types
 
 logger = logging.getLogger("distampi")
 _LOCK = threading.RLock()
 
+#: The width of the loops' vectors. numba's own key misses it where NUMBA_CPU_NAME is set.
+VECTOR_BYTES = 64 if binding.get_host_cpu_features().get("avx512f") else 32
 INT = types.int64
 FLOAT = types.float64
 
@@ -93,7 +97,7 @@ def compiled(
     `variant` tells apart the closures of one factory, and `uses` lists the objects from other
     files whose code ends up inside the loop.
     """
-    digest = hashlib.sha256(repr(variant).encode())
+    digest = hashlib.sha256(repr((variant, VECTOR_BYTES)).encode())
     for used in uses:
         with open(inspect.getfile(used), "rb") as source:
             digest.update(source.read())

@@ -89,6 +89,7 @@ class Config(Spec):
     cluster: Cluster | None = None
     device: Device = "cpu"
     keep_rollouts: bool = False
+    same_problem: bool = False
 
     @classmethod
     def read(cls, path: Path) -> Self:

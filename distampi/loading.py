@@ -9,6 +9,7 @@ import pyarrow as pa
 from distampi.bellman.policy import Policy
 from distampi.bellman.rollouts import Feasible, unmasked
 from distampi.data.folder import Folder, Location
+from distampi.data.scale import Scale, unscaled
 from distampi.errors import SettingsError
 from distampi.problems.protocol import Simulator
 from distampi.rkhs import devices
@@ -51,7 +52,7 @@ def load(
     solution = restore(*checkpoints.read_any(Folder.at(path)), feasible, reference, device)
     if feasible and solution.feasible is unmasked:  # such as a log's, which knows no mask
         solution = replace(solution, feasible=feasible)
-    features = getattr(solution.policy.q, "features", None)
+    features = getattr(unscaled(solution.policy.q), "features", None)
     if device == "cuda" and not isinstance(features, KernelFeatures):
         raise SettingsError(
             f"{path} holds a solution on a Grid, which runs on CPUs only. Use device='cpu'."
@@ -79,4 +80,8 @@ def restore(
     domain = Domain(**stored["domain"])
     support = snapshot.support(stored.get("support"), domain)  # format 1 has none
     policy = Policy(stored["q"], backup, stored["earlier"], limits, support)
-    return Solution(domain, policy, history, stored["status"], stored["settings"], feasible, device)
+    if scale := Scale.restore(stored.get("scale"), domain.states):  # these three came with format 3
+        policy = scale.outside(policy)
+    names, labels = (stored.get(key) and tuple(stored[key]) for key in ("names", "labels"))
+    status, settings = stored["status"], stored["settings"]
+    return Solution(domain, policy, history, status, settings, feasible, device, names, labels)

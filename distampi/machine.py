@@ -1,7 +1,8 @@
 """What this machine can give: cores, memory, and threads for BLAS."""
 
 import os
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -10,29 +11,52 @@ import psutil
 from threadpoolctl import ThreadpoolController
 
 GIB = 2**30
+_MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
-def _cgroup(name: str) -> list[int]:
-    """The numbers in a container's limit file; none where there is no limit."""
-    path = Path("/sys/fs/cgroup", name)
-    words = path.read_text().split() if path.exists() else []
-    return [] if "max" in words else [int(word) for word in words]
+def _groups(controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and of all above it. Slurm sets its limits on those."""
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):  # version 2, or version 1
+            own = Path(path.lstrip("/"))
+            yield from (_CGROUPS / controllers / part for part in (own, *own.parents))
+
+
+def _numbers(group: Path, *names: str) -> list[int]:
+    """The numbers in those of these files that it has. There are none where there is no limit."""
+    words = []
+    for name in names:
+        with suppress(OSError):
+            words += (group / name).read_text().split()
+    return list(map(int, words)) if all(map(str.isdigit, words)) else []
 
 
 @cache
 def cores() -> int:
     """The cores that this process may use."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    count = allowed or 1
-    if quota := _cgroup("cpu.max"):
-        count = min(count, max(1, quota[0] // quota[1]))
-    return count
+    quotas = (
+        _numbers(g, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us") for g in _groups("cpu")
+    )
+    return max(1, min([allowed or 1, *(quota[0] // quota[1] for quota in quotas if quota)]))
 
 
 def free_memory() -> int:
     """The bytes that this process can still take."""
-    held = psutil.Process().memory_info().rss
-    return min([psutil.virtual_memory().available] + [b - held for b in _cgroup("memory.max")])
+    process = psutil.Process()
+    held, room = process.memory_info(), [psutil.virtual_memory().available]
+    for group in _groups("memory"):
+        for limit in _numbers(group, "memory.max", "memory.limit_in_bytes"):
+            stats = {}
+            with suppress(OSError):  # other processes share the limit, but cached files give way
+                stats = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
+            room.append(limit - max(held.rss, int(stats.get("anon", stats.get("total_rss", 0)))))
+    if hasattr(process, "rlimit"):  # ulimit -v and ulimit -d
+        for kind, used in ((psutil.RLIMIT_AS, held.vms), (psutil.RLIMIT_DATA, held.data)):
+            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                room.append(limit - used)
+    return max(0, min(room))
 
 
 def size(count: float) -> str:

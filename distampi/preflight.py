@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from distampi import matching
 from distampi.bellman import reference
 from distampi.bellman.backups import KL, Given
 from distampi.data.simulated import Simulated
@@ -14,16 +15,18 @@ from distampi.errors import SettingsError
 from distampi.logs.source import Logged
 from distampi.logs.transitions import Transitions
 from distampi.method import AMPI, check_supported, needs_grid
+from distampi.problems.contents import Contents, steady
 from distampi.rkhs import devices
 from distampi.rkhs.grid import Grid
 from distampi.spaces import Box
+from distampi.storage.checkpoints import Identity
 from distampi.tuning import capacity, rules
 
 
 def admit(given: Any, method: AMPI, seed: int, device: devices.Device) -> tuple[Source, AMPI]:
     """The source of samples and the settings, once they are known to work together.
 
-    n is cut down to the rows of a log.
+    For a log, n is cut down to its rows, and the user's functions are put in its terms.
     """
     if not isinstance(method, AMPI):
         raise SettingsError(f"method must be da.AMPI(n=...); got {method!r}.")
@@ -35,6 +38,8 @@ def admit(given: Any, method: AMPI, seed: int, device: devices.Device) -> tuple[
         if source.rows < 2:
             raise SettingsError(f"{source.name} has one transition, and a fit needs at least two.")
         method = method.replace(n=min(method.n, source.rows))
+    if isinstance(source, Logged):
+        method = matching.for_log(method, source.log)
     check_supported(method, source.domain, logged=source.rows is not None)
     capacity.check_memory(rules.completed(method, source.domain), source, device)
     if isinstance(method.backup, KL) and method.backup.reference:
@@ -46,7 +51,7 @@ def admit(given: Any, method: AMPI, seed: int, device: devices.Device) -> tuple[
 
 def _source(given: Any) -> Source:
     if isinstance(given, Transitions):
-        return Logged(given)
+        return Logged(given.rescaled)
     if isinstance(given, str | os.PathLike):
         raise SettingsError(
             "solve takes a problem or transitions, and got a path. Read a log with "
@@ -65,18 +70,34 @@ def check_device(method: AMPI, device: devices.Device) -> None:
         )
 
 
-def identity(source: Source, method: AMPI, seed: int) -> dict[str, Any]:
-    """What makes two calls the same run. The user's code is known by what it returns."""
-    states, actions = source.pilot(8, generator(0, "identity"))[:2]
+def identity(source: Source, method: AMPI, seed: int) -> Identity:
+    """The user's code is known by what it returns, and by what it is made of."""
+    settings = {
+        "seed": seed,
+        "domain": source.domain.model_dump(mode="json"),
+        "method": method.model_dump(mode="json", exclude_none=True),
+    }
+    things = {"initial_q": method.initial_q, "reference": getattr(method.backup, "reference", None)}
+    things = {name: thing for name, thing in things.items() if callable(thing)}
+    if isinstance(source, Simulated):
+        things["problem"] = source.simulator.problem
+    elif isinstance(source, Logged) and (scale := source.log.scale):
+        settings["rescaled"] = [axis for axis, knots in enumerate(scale.knots) if knots is not None]
+    answers, before = _answers(source, method, generator(0, "identity")), Contents(**things)
+    # Run it all once more, on other states, to see which of its values are only its working.
+    _answers(source, method, generator(1, "identity"))
+    if isinstance(source, Simulated):
+        source.transitions(64, generator(1, "identity"))
+    code = steady(before.digests, Contents(**things).digests)
+    return Identity(settings, list(source.fingerprint), answers, code)
+
+
+def _answers(source: Source, method: AMPI, rng: np.random.Generator) -> list[float]:
+    states, actions = source.pilot(8, rng)[:2]
     arguments = (states, actions) if isinstance(source.domain.actions, Box) else (states,)
     answers = []
     for function in method.functions():
         given = isinstance(method.backup, Given) and function is method.backup.reference
         answer = function(states) if given else function(*arguments)
         answers += [np.ravel(x).tolist() for x in (answer if type(answer) is tuple else [answer])]
-    return {
-        "seed": seed,
-        "domain": source.domain.model_dump(mode="json"),
-        "method": method.model_dump(mode="json", exclude_none=True),
-        "fingerprint": [x for numbers in (source.fingerprint, *answers) for x in numbers],
-    }
+    return [x for numbers in answers for x in numbers]

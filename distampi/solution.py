@@ -1,7 +1,8 @@
 """The result of a run: Q, its policy, and how it was reached."""
 
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -15,12 +16,14 @@ from distampi.bellman.backups import Entropy, Given, Greedy, Minimax
 from distampi.bellman.policy import Choice, Policy, draw
 from distampi.bellman.rollouts import Feasible, consult, unmasked
 from distampi.data.folder import Folder, Location
+from distampi.data.scale import scale_of, unscaled
 from distampi.errors import SettingsError
 from distampi.method import AMPI
 from distampi.rkhs import devices
 from distampi.rkhs.actions import OneHot
 from distampi.rkhs.function import QFunction
 from distampi.spaces import Array, Box, Discrete, Domain, Joint
+from distampi.spec import plain
 from distampi.storage import checkpoints, snapshot
 
 Status = Literal["converged", "iteration_limit", "unfinished"]
@@ -34,7 +37,7 @@ class Solution:
 
     Each method takes (n, d) states. It also takes one state as (d,), and then drops the first
     axis of its answer; with d = 1, a flat array is n states. Outside the box, Q is read at the
-    box's nearest point.
+    box's nearest point. A solution from a log takes a frame's columns by their names.
     """
 
     domain: Domain
@@ -48,6 +51,9 @@ class Solution:
     feasible: Feasible = field(default=unmasked)
     #: Where its methods compute. It is not stored.
     device: devices.Device = "cpu"
+    #: From a log: the column of each axis of the state, and what it holds for each action.
+    names: tuple[str, ...] | None = None
+    labels: tuple[str | int | float, ...] | None = None
 
     def __repr__(self) -> str:
         return f"Solution({self.status} after {self.history.num_rows} iterations, {self.domain})"
@@ -122,7 +128,7 @@ class Solution:
         """Write it to a folder or URI, as JSON and Arrow. See docs/formats.md."""
         folder = Folder.at(path)
         checkpoints.refuse_run_folder(folder)
-        snapshot.write(folder, self.describe(), self.history)
+        snapshot.write(folder.patient(), self.describe(), self.history)
 
     def describe(self) -> dict[str, Any]:
         """What a file holds of it, besides the history. The user's functions are not stored."""
@@ -137,8 +143,11 @@ class Solution:
             "domain": self.domain.model_dump(mode="json"),
             "backup": stored,
             "needs": needs,
-            "q": self.policy.q,
-            "earlier": self.policy.earlier,
+            "names": self.names,
+            "labels": self.labels,
+            "scale": (scale := scale_of(self.policy.q)) and scale.knots,
+            "q": unscaled(self.policy.q),
+            "earlier": unscaled(self.policy.earlier),
             "limits": self.policy.limits,
             "support": self.policy.support,
             "settings": self.settings,
@@ -163,6 +172,8 @@ class Solution:
         return answer[0] if single else answer
 
     def _states(self, states: Any) -> tuple[Array, bool]:
+        if self.names and not isinstance(states, np.ndarray | list):
+            states = _by_name(states, self.names)
         array, dim = _numbers(states, "states"), self.domain.states.dim
         single = array.shape == ((dim,) if dim > 1 else ())
         if single and math.isfinite(sum((array := array.reshape(1, dim)).tolist()[0])):
@@ -179,6 +190,10 @@ class Solution:
         return array, single
 
     def _actions(self, actions: Any, n: int) -> Array:
+        if self.labels and (words := np.asarray(actions)).dtype.kind in "OU":
+            if unknown := [word for word in words.ravel().tolist() if word not in self.labels]:
+                raise SettingsError(f"{unknown[0]!r} is not among the actions {self.labels}.")
+            actions = np.vectorize(self.labels.index, otypes=[int])(words)
         space, array = self.domain.actions, _numbers(actions, "actions")
         tail = (space.dim,) if isinstance(space, Box) else (2,) if isinstance(space, Joint) else ()
         if tail == (1,) and array.shape == (n,):
@@ -194,6 +209,43 @@ class Solution:
             row = np.argwhere(~valid)[0, 0]
             raise SettingsError(f"Row {row} of actions, {array[row]}, is not an action of {space}.")
         return array.astype(np.float64 if isinstance(space, Box) else np.int64)
+
+
+def axis_order(
+    ours: Sequence[str] | None, theirs: Sequence[Any] | None, whose: str
+) -> list[int] | None:
+    """Where a solution's axes are among other columns. None if they go by position."""
+    if not ours or not theirs or not all(isinstance(name, str) for name in theirs):
+        return None
+    wanted, found = list(map(plain, ours)), list(map(plain, theirs))
+    for pattern in ("{}", "next{}", "{}next"):
+        if all(found.count(pattern.format(name)) == 1 for name in wanted):
+            order = [found.index(pattern.format(name)) for name in wanted]
+            return None if order == list(range(len(theirs))) else order
+    # Names such as state_0 and state_1 say only where they stand.
+    numbered = any(
+        all(name == re.sub(r"0$", str(axis), names[0]) for axis, name in enumerate(names))
+        for names in (wanted, found)
+    )
+    if numbered and len(ours) == len(theirs) and not set(wanted) & set(found):
+        return None
+    raise SettingsError(
+        f"The solution's states are the columns {list(ours)}, but {whose} has {list(theirs)}. "
+        "Rename them, or pass an array with the axes in the solution's order."
+    )
+
+
+def _by_name(states: Any, names: tuple[str, ...]) -> Any:
+    """A frame, a table, a dict or a frame's row, with its columns in the order of `names`."""
+    listed = (getattr(states, key, None) for key in ("column_names", "columns", "keys"))
+    if (columns := next((found for found in listed if found is not None), None)) is None:
+        return states
+    columns = list(columns() if callable(columns) else columns)
+    if not all(isinstance(name, str) for name in columns):
+        return states
+    order = axis_order(names, columns, f"the {type(states).__name__}") or range(len(columns))
+    picked = np.stack([_numbers(states[columns[axis]], "states") for axis in order], axis=-1)
+    return picked[..., 0] if len(names) == 1 else picked
 
 
 def _numbers(values: Any, name: str) -> Array:

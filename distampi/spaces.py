@@ -11,6 +11,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_
 from distampi.errors import SettingsError
 from distampi.spec import FROM_NUMPY, Spec
 
+MOST_ACTION_AXES = 3
+
 Array: TypeAlias = NDArray[Any]
 Vector = Annotated[tuple[float, ...], BeforeValidator(lambda x: np.atleast_1d(x).tolist())]
 

@@ -107,6 +107,11 @@ def suggest(name: str, known: list[str]) -> str:
     return f"Choose from: {', '.join(known)}." if known else "It takes none."
 
 
+def plain(name: str) -> str:
+    """A column's name without its case and separators: "Next State 0" is next_state_0."""
+    return re.sub(r"[\s_.\-\[\]\ufeff]", "", name).casefold()
+
+
 def _listed(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 

@@ -4,6 +4,8 @@ import os
 import secrets
 import shutil
 import site
+import socket
+import sys
 import tempfile
 from pathlib import Path
 
@@ -79,3 +81,20 @@ def s3(monkeypatch):
     for item in client.list_objects_v2(Bucket="runs").get("Contents", []):
         client.delete_object(Bucket="runs", Key=item["Key"])
     server.stop()
+
+
+@pytest.fixture
+def gcs():
+    """A GCS emulator on loopback, in a process of its own. Gives the URI of a path."""
+    from faults import eventually, free_port, running
+
+    def listens():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    port = free_port()
+    options = "--host", "127.0.0.1", "--port", port, "--in-memory", "--default-bucket", "runs"
+    with running(sys.executable, "-m", "gcp_storage_emulator", "start", "--quiet", *options):
+        eventually(listens)
+        query = f"scheme=http&endpoint_override=127.0.0.1:{port}&retry_limit_seconds=5"
+        yield lambda path: f"gs://anonymous@{path}?{query}"

@@ -5,9 +5,12 @@ import json
 import os
 import shutil
 import threading
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from pyarrow import fs
 
 import distampi as da
 from distampi.data import folder as folder_module
@@ -243,3 +246,69 @@ def test_a_run_on_s3_resumes_past_damage_and_stays_bounded(s3):
     assert "hunter2" not in str(caught.value)
     with pytest.raises(da.StorageError, match="s3://absent/run"):
         resume(uri("absent/run"))
+
+
+def test_a_run_on_gcs_resumes_loads_and_stays_bounded(gcs):
+    out = gcs("runs/first")
+    begin(out, 4)
+    assert da.load(out).history.num_rows == 4
+    assert resume(out) == [5, 6]
+    assert_calm(da.load(out), LONGER)
+    assert len(Folder.at(out).files()) == 1 + 3 * KEPT
+
+
+class Unsteady(fs.PyFileSystem):
+    """A store that is not the local disk, and whose calls fail while `fails(call)` says so."""
+
+    def __init__(self, root):
+        inner, self.fails = (
+            fs.SubTreeFileSystem(str(root), fs.LocalFileSystem()),
+            lambda call: False,
+        )
+
+        def forward(call):
+            def method(_, *arguments):
+                if self.fails(call):
+                    raise OSError("AWS Error SLOW_DOWN")
+                if call == "open_output_stream":
+                    inner.create_dir(os.path.dirname(arguments[0]))
+                    return inner.open_output_stream(arguments[0], compression=None)
+                return getattr(inner, call.removesuffix("_selector"))(*arguments)
+
+            return method
+
+        methods = {call: forward(call) for call in fs.FileSystemHandler.__abstractmethods__}
+        methods["get_type_name"] = lambda _: "unsteady"
+        super().__init__(type("Handler", (fs.FileSystemHandler,), methods)())
+
+
+@pytest.fixture
+def slept(monkeypatch):
+    """The pauses between tries. They move the clock on, and take no time."""
+    pauses = []
+    clock = SimpleNamespace(sleep=pauses.append, monotonic=lambda: sum(pauses))
+    monkeypatch.setattr(folder_module, "time", clock)
+    return pauses
+
+
+@pytest.mark.parametrize("minutes", [5, 60])
+def test_a_store_that_is_down_is_waited_for_but_not_for_ever(tmp_path, slept, minutes):
+    out = Folder(store := Unsteady(tmp_path), "run")
+
+    def break_down():
+        store.fails = lambda call: sum(slept) < 60 * minutes
+
+    with pytest.raises(da.StorageError, match="SLOW_DOWN") if minutes > 10 else nullcontext():
+        assert_calm(da.solve(PROBLEM, LONGER, out=out, callback=after(2, break_down)), LONGER)
+    assert 300 <= sum(slept) <= 600
+    store.fails = lambda call: False
+    assert resume(out) == ([3, 4, 5, 6] if minutes > 10 else [])
+
+
+def test_a_run_never_fails_or_waits_over_tidying(tmp_path, slept):
+    out = Folder(store := Unsteady(tmp_path), "run")
+    store.fails = lambda call: call.startswith("delete")
+    assert resume(out) == [1, 2, 3, 4, 5, 6]
+    store.fails = lambda call: call.endswith("selector")
+    calm(LONGER).save(Folder(store, "saved"))
+    assert (slept, da.load(tmp_path / "saved").history.num_rows) == ([], 6)

@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 
 from distampi.errors import LogError
@@ -112,6 +113,21 @@ def test_a_mark_that_may_set_off_thousands_must_be_stated(read, mark, other):
 def test_a_fault_is_placed_as_a_spreadsheet_shows_it(read, text, message):
     with pytest.raises(LogError, match=rf"log\.csv.*{message}"):
         read(text)
+
+
+def test_true_and_false_are_states(read):
+    text = "state_0,state_1,action,reward,terminated\nTRUE,no,0,1,0\nfalse,Yes,1,2,1\n"
+    assert joined(read(text)).states.tolist() == [[1, 0], [0, 1]]
+
+
+@pytest.mark.parametrize("delimiter", [",", " ", "\t"])
+def test_numpys_header_is_read(tmp_path, delimiter):
+    header = delimiter.join(["state", "action", "reward", "terminated"])
+    np.savetxt(
+        tmp_path / "log.txt", [[0.5, 0, 1, 0], [2, 1, 3, 1]], delimiter=delimiter, header=header
+    )
+    batch = joined(read_transitions(tmp_path / "log.txt", 0.9))
+    assert (batch.next_states.tolist(), batch.discounts.tolist()) == ([[2], [2]], [0.9, 0])
 
 
 def test_a_header_of_unknown_names_is_still_the_header(tmp_path):

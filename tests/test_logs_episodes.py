@@ -49,7 +49,7 @@ def test_a_time_limit_bootstraps_and_no_step_is_lost(absent):
 @pytest.mark.parametrize("rows", [1, 2, 3, 4])
 def test_episodes_cross_row_groups_and_files(tmp_path, monkeypatch, absent, rows):
     monkeypatch.setattr(parts, "_RUN", 1)
-    monkeypatch.setattr(scan, "CARRIED", 0)
+    monkeypatch.setattr(scan, "MEMORY", 0)
     steps = pa.table(without(table(STEPS), absent))
     parquet.write_table(steps, tmp_path / "log.parquet", row_group_size=rows)
     (tmp_path / "files").mkdir()
@@ -69,7 +69,7 @@ def test_a_step_without_a_next_state_is_left_out_only_on_request():
     steps = table(STEPS[:4] + STEPS[5:])
     with pytest.raises(LogError, match=r"row 3 .*episode b stops here.*unfinished='drop'"):
         read_transitions(steps, 0.5)
-    with pytest.raises(LogError, match=r"episode 1 \(counting from 0\) stops here"):
+    with pytest.raises(LogError, match=r"row 3 .*an episode stops here"):
         read_transitions(without(steps, "episode"), 0.5)
     log = read_transitions(steps, 0.5, unfinished="drop")
     assert (log.dropped, joined(log).rewards.tolist()) == (1, [1, 2, 3, 5, 6, 7])
@@ -107,7 +107,7 @@ def test_a_column_that_may_mark_resets_is_not_overlooked():
 
 
 @pytest.mark.parametrize("absent", ["episode", "truncated"])
-def test_rows_with_next_states_are_episodes_only_if_they_are_in_order(absent):
+def test_rows_with_next_states_have_first_states_in_any_order(absent):
     t = np.arange(60)
     rows = {"state": t, "action": t % 2, "reward": t, "next_state": t + 1, "episode": t // 10}
     rows = without(rows | {"terminated": t == 9, "truncated": t % 10 == 9}, absent)
@@ -116,7 +116,7 @@ def test_rows_with_next_states_are_episodes_only_if_they_are_in_order(absent):
     assert sorted(log.starts.ravel()) == [0, 10, 20, 30, 40, 50]
     order = np.random.default_rng(0).permutation(60)
     log = read_transitions({name: values[order] for name, values in rows.items()}, 0.5)
-    assert (log.episodic, log.starts) == (False, None)
+    assert sorted(log.starts.ravel()) == [0, 10, 20, 30, 40, 50]
 
 
 @pytest.fixture
@@ -128,7 +128,7 @@ def dataset(tmp_path, monkeypatch):
 
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
 
-    def make(space=None, actions=(0, 2), observations=3, data_format="hdf5"):
+    def make(space=None, actions=(0, 2), observations=3, data_format="hdf5", keys=("v", "x")):
         line = spaces.Box(-np.inf, np.inf, (1,))
         states = np.arange(observations, dtype=np.float32)[:, None]
         episodes = [
@@ -146,7 +146,7 @@ def dataset(tmp_path, monkeypatch):
             return minari.create_dataset_from_buffers(
                 "toy-v0",
                 episodes,
-                observation_space=spaces.Dict({"v": line, "x": line}),
+                observation_space=spaces.Dict([(key, line) for key in keys]),
                 action_space=space(spaces) if space else spaces.Discrete(4),
                 data_format=data_format,
             )
@@ -176,6 +176,27 @@ def test_a_minari_dataset_and_its_folder(dataset, tmp_path, data_format):
 def test_minaris_action_space_is_kept(dataset, space, actions, ours, read):
     log = read_transitions(dataset(space, actions), 0.5)
     assert (log.domain.actions, joined(log).actions[:2].tolist()) == (ours, read)
+
+
+@pytest.mark.parametrize(
+    ("space", "actions", "count", "read"),
+    [
+        (lambda s: s.MultiDiscrete([2, 3, 2]), [[1, 2, 0], [0, 0, 1]], 12, [10, 1]),
+        (lambda s: s.MultiDiscrete([3], start=[-1]), [[-1], [1]], 3, [0, 2]),
+        (lambda s: s.MultiBinary(4), [[1, 0, 0, 1], [0, 0, 1, 1]], 16, [9, 3]),
+    ],
+)
+def test_minaris_several_choices_are_numbered(dataset, space, actions, count, read):
+    log = read_transitions(dataset(space, actions), 0.5)
+    assert (log.domain.actions, joined(log).actions[:2].tolist()) == (da.Discrete(count), read)
+
+
+@pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
+def test_minaris_axes_follow_the_space(dataset, data_format):
+    made = dataset(data_format=data_format, keys=("x", "v"))
+    order = list(made.observation_space.spaces)
+    expected = [{"v": 1, "x": -1}[key] for key in order]
+    assert joined(read_transitions(made, 0.5)).next_states[0].tolist() == expected
 
 
 def test_a_minari_episode_needs_its_last_observation(dataset):

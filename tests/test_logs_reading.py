@@ -16,7 +16,7 @@ from pyarrow import csv, feather, parquet
 
 import distampi as da
 from distampi.errors import LogError, SettingsError, StorageError
-from distampi.logs import Log, parts, read_transitions, sampling, scan, shelf
+from distampi.logs import Log, parts, read_transitions, scan, streaming, survey
 from logged import assert_same, independent, joined, without
 from toys import ROOT
 
@@ -73,15 +73,14 @@ WRITERS = {
 
 
 @pytest.mark.parametrize("name", WRITERS)
-@pytest.mark.parametrize("memory", [shelf.MEMORY, 0])
+@pytest.mark.parametrize("memory", [scan.MEMORY, 0])
 def test_a_worker_reads_the_same_from_every_format(clean, tmp_path, monkeypatch, name, memory):
-    monkeypatch.setattr(shelf, "MEMORY", memory)
-    monkeypatch.setattr(shelf, "SHARD", 6000)
+    monkeypatch.setattr(scan, "MEMORY", memory)
+    monkeypatch.setattr(streaming, "SHARD", 6000)
     monkeypatch.setattr(parts, "CHUNK", 2500)
-    monkeypatch.setattr(scan, "CARRIED", 0)
     WRITERS[name](TABLE, str(tmp_path / name))
     sent = pickle.dumps(read_transitions(tmp_path / name, 0.9))
-    assert len(sent) < 10_000
+    assert memory or len(sent) < 1.05 * len(pickle.dumps(clean.sample))
     log = pickle.loads(sent)
     assert log.shard_sizes.max() <= 6000
     with ThreadPoolExecutor(3) as threads:
@@ -149,7 +148,7 @@ def test_a_log_on_s3_is_read_and_its_credentials_are_never_shown(clean, s3):
 
 
 def test_the_sample_is_uniform_shuffled_and_free_of_the_chunks(monkeypatch):
-    monkeypatch.setattr(sampling, "SAMPLE", 1000)
+    monkeypatch.setattr(survey, "SAMPLE", 1000)
     log = read_transitions(ROWS, 0.9)
     order = np.argsort(ROWS["reward"])  # each row has a reward of its own
     rows = order[np.searchsorted(ROWS["reward"][order], log.sample.rewards)]
@@ -169,7 +168,7 @@ def test_the_fingerprint_tells_the_least_change(name):
 
 @pytest.mark.parametrize("read_before", [False, True])
 def test_a_changed_file_is_noticed_and_a_touched_one_is_not(tmp_path, monkeypatch, read_before):
-    monkeypatch.setattr(shelf, "MEMORY", 0)
+    monkeypatch.setattr(scan, "MEMORY", 0)
     path, plain = tmp_path / "log.feather", {"compression": "uncompressed"}
     feather.write_feather(pa.table(FEW), path, **plain)
     log = read_transitions(path, 0.9)
@@ -185,10 +184,9 @@ def test_a_changed_file_is_noticed_and_a_touched_one_is_not(tmp_path, monkeypatc
         log.read(0)
 
 
-@pytest.mark.parametrize(("name", "memory"), [("log.csv", 0), ("one.parquet", shelf.MEMORY)])
+@pytest.mark.parametrize(("name", "memory"), [("log.csv", 0), ("one.parquet", scan.MEMORY)])
 def test_csv_and_small_logs_are_decoded_once(clean, tmp_path, monkeypatch, name, memory):
-    monkeypatch.setattr(shelf, "MEMORY", memory)
-    monkeypatch.setattr(scan, "CARRIED", 0)
+    monkeypatch.setattr(scan, "MEMORY", memory)
     WRITERS[name](TABLE, tmp_path / name)
     log = read_transitions(tmp_path / name, 0.9)
     log.read(0)
@@ -198,11 +196,12 @@ def test_csv_and_small_logs_are_decoded_once(clean, tmp_path, monkeypatch, name,
 
 def test_a_giant_row_group_is_read_in_bounded_memory(tmp_path, monkeypatch):
     for module, name in (
-        (shelf, "MEMORY"),
-        (shelf, "SHARD"),
+        (scan, "MEMORY"),
+        (scan, "CHUNK"),
+        (streaming, "SHARD"),
         (parts, "CHUNK"),
-        (sampling, "SAMPLE"),
-        (sampling, "STARTS"),
+        (survey, "SAMPLE"),
+        (survey, "STARTS"),
     ):
         monkeypatch.setattr(module, name, 4096)
     parquet.write_table(pa.concat_tables([TABLE] * 10), tmp_path / "log.parquet")
@@ -258,6 +257,9 @@ def test_actions(actions, settings, space, labels, read):
         ([0, 1, 1.5], {}, r"labels=\[0, 1, 1.5\]"),
         ([70001, 70002], {}, r"labels=\[70001, 70002\]"),
         ([[0, 1], [1, 0]], {}, "action_space='joint'"),
+        ([[-1], [0], [1]], {}, r"labels=\[-1, 0, 1\]"),
+        ([[0, 1, 1], [1, 0, -1]], {}, "sets of whole numbers"),
+        (np.eye(4) / 3, {}, "limited to 3 axes"),
         (["left", "Left"], {}, r"row 1 .*'Left', and an earlier row holds 'left'"),
         (["left", "ｌｅｆｔ."], {}, "an earlier row holds 'left'"),
         (["left", "NaN"], {}, r"row 1 .*column 'action' holds 'NaN'"),
@@ -274,6 +276,52 @@ def test_actions(actions, settings, space, labels, read):
 def test_doubtful_actions_are_refused(actions, settings, message):
     with pytest.raises(LogError, match=message):
         acting(actions, **settings)
+
+
+@pytest.mark.parametrize("name", ["valve_10", "valve_0", "valve"])
+def test_a_columns_name_does_not_make_choices_continuous(name):
+    rows = without(FEW, "action") | {name: FEW["action"] - 1}
+    with pytest.raises(LogError, match=r"labels=\[-1, 0, 1\]"):
+        read_transitions(rows, 0.9, action=name)
+
+
+def test_listed_states_take_their_own_next_states():
+    swapped = joined(read_transitions(FEW, 0.9, state=["state_1", "state_0"]))
+    np.testing.assert_equal(swapped.next_states[:, 0], FEW["next_state_1"])
+
+
+def test_unused_columns_may_hold_anything(tmp_path):
+    clean, mixed = read_transitions(FEW, 0.9), [1, "a", None, {"b": [2]}, 0.5] * 10
+    extras = {"metadata/algorithm": "SAC", "infos": {"qpos": np.ones(3)}, "note": mixed}
+    frame = pd.DataFrame(FEW).assign(note=mixed)
+    frame.to_json(tmp_path / "log.jsonl", orient="records", lines=True, double_precision=15)
+    np.savez(tmp_path / "log.npz", **FEW, note=np.array(mixed, object), version=3)
+    for source in (FEW | extras, frame, tmp_path / "log.npz"):
+        assert_same(read_transitions(source, 0.9), clean)
+    rewards = joined(read_transitions(tmp_path / "log.jsonl", 0.9)).rewards
+    np.testing.assert_allclose(rewards, FEW["reward"], atol=1e-14)
+
+
+def test_an_archives_pickles_are_never_loaded(tmp_path):
+    np.savez(tmp_path / "log.npz", **FEW | {"reward": FEW["reward"].astype(object)})
+    with pytest.raises(LogError, match=r"column 'reward'.*allow_pickle=False"):
+        read_transitions(tmp_path / "log.npz", 0.9)
+
+
+def test_a_workbook_has_its_log_found_and_its_faults_placed(tmp_path):
+    def save(**sheets):
+        with pd.ExcelWriter(tmp_path / "log.xlsx") as book:
+            pd.DataFrame({"About": ["the reward of a pump"]}).to_excel(book, sheet_name="notes")
+            for name, rows in sheets.items():
+                pd.DataFrame(rows).to_excel(book, sheet_name=name, startrow=2, startcol=1)
+        return tmp_path / "log.xlsx"
+
+    rewards = joined(read_transitions(save(one=FEW), 0.9)).rewards
+    np.testing.assert_allclose(rewards, FEW["reward"], rtol=1e-14)
+    with pytest.raises(LogError, match=r"log\.xlsx, row 11, column 'reward' is empty"):
+        read_transitions(save(one=FEW | {"reward": np.insert(FEW["reward"][1:], 7, np.nan)}), 0.9)
+    with pytest.raises(LogError, match=r"sheets \['one', 'two'\]"):
+        read_transitions(save(one=FEW, two=FEW), 0.9)
 
 
 def test_the_domain_can_be_given_in_whole_or_in_part():
@@ -340,14 +388,17 @@ def test_a_table_that_is_no_log_is_refused(rows, message):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.parquet", b"PAR1 and no more", "as Parquet"),
+        ("a.parquet", b"PAR1 and no more", "Check that it is whole"),
         ("a.parquet", b"", "empty, damaged"),
-        ("a.arrow", b"ARROW1 and no more", "as Arrow"),
+        ("a.arrow", b"ARROW1 and no more", "Check that it is whole"),
         ("a.csv", b"", "is empty"),
-        ("a.xlsx", b"PK\x03\x04", "not Parquet, Arrow or CSV"),
-        ("a.pkl", pickle.dumps(FEW), "not Parquet, Arrow or CSV"),
+        ("a.xlsx", b"PK\x03\x04", "Check that it is whole"),
+        ("a.npz", b"PK\x03\x04", "Check that it is whole"),
+        ("a.jsonl", b'{"state": 1}\n\n{"sta', "line 3 is not one JSON object"),
+        ("a.csv.xz", b"state,action", "Check that it is whole"),
+        ("a.pkl", pickle.dumps(FEW), "no format that is read"),
     ],
-    ids=range(6),
+    ids=range(9),
 )
 def test_a_file_that_is_no_log_is_refused(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)

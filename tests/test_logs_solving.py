@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 
 import distampi as da
 from distampi import cli, truth
-from distampi.logs.sampling import SAMPLE
 from distampi.logs.source import Logged
+from distampi.logs.survey import SAMPLE
 from distampi.problems import CarOnHill, Manufactured
 from toys import ROOT, Bandit, Drift, columns_of, iterates, literal, log_of, probes, solve
 
@@ -197,11 +197,11 @@ def test_a_slanted_boundary_is_found_in_many_dimensions():
     assert np.mean(chosen == (states.sum(axis=1) > 4)) > 0.97
 
 
-def test_heavy_tails_are_pointed_out():
+def test_heavy_tails_that_are_not_rescaled_are_pointed_out():
     table = columns_of(Drift(), 1000)
     table["state_1"] = np.random.default_rng(0).lognormal(0, 3, 1000)
     with pytest.warns(UserWarning, match=r"axes \[1\].*logarithms"):
-        solve(da.read_transitions(table, 0.8))
+        solve(da.read_transitions(table, 0.8, rescale=False))
 
 
 @pytest.mark.filterwarnings("ignore:.*too few rows")

@@ -66,8 +66,7 @@ def test_a_simulator_with_its_own_generator_is_not_copied(tmp_path):
         def sample_states(self, n, rng):
             return self.domain.states.sample(n, self.rng)
 
-    with pytest.warns(UserWarning, match="two answers for one seed"):
-        solve(Private(), METHOD, cluster=da.Local(threads=3), out=tmp_path, keep_rollouts=True)
+    solve(Private(), METHOD, cluster=da.Local(threads=3), out=tmp_path, keep_rollouts=True)
     assert len(np.unique(kept(tmp_path)["states"], axis=0)) == 9000
 
 

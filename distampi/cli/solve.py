@@ -37,6 +37,7 @@ def solve(
                 out=out,
                 device=settings.device_with(device),
                 keep_rollouts=settings.keep_rollouts,
+                same_problem=settings.same_problem,
                 callback=report,
             )
         display.show(display.summary(problem, solution, cluster))

@@ -33,7 +33,7 @@ def study(
     cluster, chosen = settings.cluster_with(workers, address), settings.device_with(device)
     runs = plan.plan(settings.problem, settings.method, settings.study, settings.seed)
     if dry_run:
-        done = sweep.finished(runs, None if out is None else Folder.at(out))
+        done = sweep.finished(runs, None if out is None else Folder.at(out), settings.same_problem)
         _show(summary.forecast(runs, set(done)))
         return
 
@@ -45,7 +45,9 @@ def study(
             outcome = f"{row['status']}: {row['reason']}"
         print(f"{which}: {outcome} ({left} to go)", file=sys.stderr, flush=True)
 
-    results = sweep.carry_out(runs, settings.method, settings.study, cluster, out, progress, chosen)
+    results = sweep.carry_out(
+        runs, settings.method, settings.study, cluster, out, progress, chosen, settings.same_problem
+    )
     for sheet in summary.sheets(results):
         _show(sheet)
     if "failed" in results.runs["status"].to_pylist():

@@ -10,7 +10,7 @@ from distampi.errors import LogError
 from distampi.logs import cells
 from distampi.logs.cells import CellError, Notation, first
 from distampi.logs.settings import Label, Reading
-from distampi.spaces import Actions, Array, Box, Discrete, Joint
+from distampi.spaces import MOST_ACTION_AXES, Actions, Array, Box, Discrete, Joint
 
 #: More discrete actions than this are taken only on the user's word.
 MOST = 1024
@@ -42,7 +42,7 @@ class Coder:
             missing = tuple(set(cells.MISSING) - {str(w).lower() for w in self.given or ()})
             return self._code(cells.text(column, missing))
         try:
-            values = cells.flags(column) if truth else cells.numbers(column, notation)
+            values = cells.numbers(column, notation)
         except CellError as error:
             repair = " If the actions are labels, list them all with `labels`."
             raise CellError(error.row, error.fault + repair) from None
@@ -101,6 +101,12 @@ def _loosely(label: str) -> str:
 
 def check(values: Array, space: Actions | str | None) -> None:
     """Refuse (n, k) actions that do not lie in the space that the user gave."""
+    if values.shape[1] > MOST_ACTION_AXES:
+        raise CellError(
+            0,
+            f"gives actions of {values.shape[1]} numbers, and they are limited to "
+            f"{MOST_ACTION_AXES} axes. Choose them in several steps, or number them in one column.",
+        )
     if space in (None, "box"):
         return
     kind = space if isinstance(space, str) else getattr(space, "kind", None)
@@ -131,23 +137,23 @@ class Seen:
         self.whole = True
         self.values: set[float] = set()
 
-    def add(self, actions: Array) -> None:
+    def add(self, actions: Array, low: float, high: float) -> None:
+        """`low` and `high` bound all the actions so far."""
         self.whole = self.whole and bool((np.rint(actions) == actions).all())
-        if len(self.values) <= _FEW:
+        if len(self.values) <= _FEW and not (self.whole and len(self.values) == high - low + 1):
             self.values.update(pa.array(actions.ravel()).unique()[: _FEW + 1].to_pylist())
 
-    def kind(self, low: Array, high: Array, vector: bool, n: int, where: str) -> str:
-        """`vector` says that the log writes an action as a list, or in numbered columns."""
+    def kind(self, low: Array, high: Array, n: int, where: str) -> str:
         few = len(self.values) <= _FEW
-        if len(low) == 2 and self.whole and low.min() >= 0:
-            raise LogError(
-                f"The actions of {where} are pairs of whole numbers. Pass action_space='joint' if "
-                "they are a zero-sum game's, with the maximiser's first, or action_space='box' if "
-                "they are continuous. For one player's choices, combine them in one column."
-            )
         if len(low) == 1 and self.whole and low[0] >= 0 and high[0] < MOST:
             return "discrete"
-        if len(low) == 1 and not vector and (self.whole or (few and n > 2 * len(self.values))):
+        if len(low) > 1 and self.whole and (few or (len(low) == 2 and low.min() >= 0)):
+            raise LogError(
+                f"The actions of {where} are sets of whole numbers. Pass action_space='joint' if "
+                "they are a zero-sum game's pairs, with the maximiser's first, or action_space="
+                "'box' if they are continuous. Number one player's choices in one column."
+            )
+        if len(low) == 1 and (self.whole or (few and n > 2 * len(self.values))):
             listed = f"[{', '.join(f'{v:.15g}' for v in sorted(self.values))}]" if few else "[…]"
             raise LogError(
                 f"The actions of {where} run from {low[0]:g} to {high[0]:g}, and may be choices "

@@ -1,6 +1,7 @@
-"""Arrow columns as numbers, flags and text. An empty cell becomes NaN or null."""
+"""Arrow columns as numbers, flags, times and text. An empty cell becomes NaN or null."""
 
 import re
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,10 @@ TRUTHS = dict.fromkeys(("true", "t", "yes", "y"), 1.0) | dict.fromkeys(("false",
 _NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
 #: Not (1) or (1,5), which are an accountant's negative numbers.
 _LIST = re.compile(r"\[|\(.*,[ )]")
+_DATE = (
+    r"^(?P<a>\d{1,4})[-/.](?P<b>\d\d?)[-/.](?P<c>\d{1,4})"
+    r"[\sT,]*(?P<h>\d*):?(?P<m>\d*):?(?P<s>[\d.]*)\s*(?P<half>[AaPp]?)[Mm]?$"
+)
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
@@ -114,7 +119,10 @@ def leading(column: pa.Array) -> str:
 def numbers(column: pa.Array, notation: Notation) -> Array:
     """(n,) floats, or (n, k) for a column of lists. The result may share the column's memory."""
     column = simple(column)
-    if column.type == pa.string() and _LIST.match(leading(column)):
+    word = leading(column) if column.type == pa.string() else ""
+    if word.lower() in ("true", "false", "yes", "no"):
+        return flags(column).astype(float)
+    if _LIST.match(word):
         inside = pc.utf8_trim(text(column, MISSING), "[]() \n,")  # as pandas writes a list
         return _lists(pc.split_pattern_regex(inside, r"[,\s]+"), Notation())
     if isinstance(column.type, _LISTS):
@@ -149,6 +157,50 @@ def flags(column: pa.Array) -> Array:
 def _truth(word: str | None) -> float:
     if word is None:
         return np.nan
-    if re.fullmatch(r"[01]([.,]0*)?", word):
+    if re.fullmatch(r"[01]([.,]0*)?([eE][-+]?0+)?", word):
         return float(word[0])
     return TRUTHS.get(word.lower(), -1)
+
+
+def identifiers(column: pa.Array) -> Array:
+    column = simple(column)
+    if pa.types.is_nested(column.type):
+        raise CellError(0, f"has the type {column.type}. Name an episode by one number or word.")
+    if column.type == pa.string():
+        column = text(column, MISSING)
+    if (row := first(column.is_null(nan_is_null=True).to_numpy(zero_copy_only=False))) is not None:
+        raise CellError(row, "is empty or NaN. Name the episode in every row.")
+    return column.to_numpy(zero_copy_only=False)
+
+
+def times(column: pa.Array, notation: Notation) -> Array:
+    """(n, 1) numbers that rise with time, or NaN; or (n, 2) for dates that `_dates` reads."""
+    column, found = simple(column), np.array([np.nan])
+    if column.type == pa.string() and re.match(r"\d+[-/.]\d+[-/.]\d", leading(column)):
+        for zone in (None, "UTC"):
+            with suppress(pa.ArrowInvalid):
+                return times(column.cast(pa.timestamp("ns", zone)), notation)
+        return _dates(text(column, MISSING))
+    with suppress(CellError, pa.ArrowException, ValueError):
+        if pa.types.is_date(column.type) or pa.types.is_timestamp(column.type):
+            column = column.cast(pa.timestamp("us", getattr(column.type, "tz", None)), safe=False)
+        counts = column.cast(pa.int64()) if pa.types.is_temporal(column.type) else column
+        found = numbers(counts, notation).reshape(len(column))
+    return np.broadcast_to(found[:, None], (len(column), 1))
+
+
+def _dates(column: pa.Array) -> Array:
+    """Microseconds, with the day first and with the month first, unless the year leads."""
+    *fields, half = pc.extract_regex(column, _DATE).flatten()
+    a, b, c, hour, minute, second = (numbers(pc.utf8_lpad(f, 1, "0"), Notation()) for f in fields)
+    half = pc.ascii_lower(half.fill_null("")).to_numpy(zero_copy_only=False)
+    seconds = (
+        3600 * np.where(half == "", hour, hour % 12 + 12 * (half == "p")) + 60 * minute + second
+    )
+    readings = []
+    for parts in ((c, b, a), (c, a, b)):
+        year, month, day = np.nan_to_num(np.where(a > 31, (a, b, c), parts))
+        months = (12 * (year + 2000 * (year < 100) - 1970) + month - 1).astype(int)
+        days = months.astype("datetime64[M]").astype("datetime64[D]").astype(int) + day - 1
+        readings.append(np.where(month <= 12, 1e6 * (86400 * days + seconds), np.nan))
+    return np.column_stack(readings)

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from distampi.errors import LogError
 from distampi.logs.settings import Reading
-from distampi.spec import suggest
+from distampi.spec import plain, suggest
 
 #: Overlooking a column with such a name would join rows that do not follow each other.
 _LOOKALIKES = {
@@ -14,6 +14,8 @@ _LOOKALIKES = {
     "truncated": "trunc|timeout|timelimit|^dones?$|^islast$",
     "episode": "^(ep|episode|traj|trajectory|run|trial)s?(id|idx|index|no|num|number)?$",
 }
+#: The names under which a clock is looked for, in this order.
+_CLOCKS = ("time", "step", "timestamp", "timestep", "datetime", "date", "t")
 _REPAIRS = {
     "terminated": " If no row ends its episode for good, pass terminated=False. A time limit is "
     "no termination: a column that marks both belongs under `truncated`.",
@@ -21,7 +23,7 @@ _REPAIRS = {
 
 
 class Layout(NamedTuple):
-    """The columns for each role. None for a role that the log lacks."""
+    """The columns for each role. There are none for a role that the log lacks."""
 
     state: tuple[str, ...]
     action: tuple[str, ...]
@@ -30,15 +32,11 @@ class Layout(NamedTuple):
     terminated: tuple[str, ...]
     truncated: tuple[str, ...]
     episode: tuple[str, ...]
+    time: tuple[str, ...]
 
     @property
     def names(self) -> list[str]:
         return list(dict.fromkeys(name for role in self for name in role))
-
-
-def plain(name: str) -> str:
-    """A header without its case and separators: "Next State 0" is next_state_0."""
-    return re.sub(r"[\s_.\-\[\]\ufeff]", "", name).casefold()
 
 
 def _wanted(settings: Reading, role: str) -> tuple[str, ...]:
@@ -113,15 +111,21 @@ class _Header:
 
 def lay_out(names: Sequence[str], settings: Reading, where: str) -> Layout:
     header = _Header(names, where)
-    layout = Layout(*(header.find(role, settings) for role in Layout._fields))
-    if not layout.next_state and settings.next_state is None:
-        layout = layout._replace(next_state=header.following(layout.state))
+    named = header.find("time", settings) if settings.time else ()
+    found = {role: header.find(role, settings) for role in Layout._fields[:-1]}
+    layout = Layout(**found, time=named)
+    if settings.next_state is None and (isinstance(settings.state, tuple) or not layout.next_state):
+        layout = layout._replace(next_state=header.following(layout.state) or layout.next_state)
     ours, theirs = sorted((layout.state, layout.next_state), key=len, reverse=True)
     if len(ours) > len(theirs) > 0 and plain(theirs[0]).endswith("0"):
         raise LogError(
             f"{where} has the column {ours[len(theirs)]!r}, but no "
             f"'{theirs[0][:-1]}{len(theirs)}'. The state and the next state need the same columns."
         )
+    if settings.time is None and (layout.episode or not layout.next_state):
+        free = [name for name in names if name not in layout.names]
+        clocks = [name for clock in _CLOCKS for name in free if plain(name) == clock]
+        layout = layout._replace(time=tuple(clocks[:1]))
     if layout.next_state:
         return layout
     for role, pattern in _LOOKALIKES.items():
@@ -137,6 +141,24 @@ def lay_out(names: Sequence[str], settings: Reading, where: str) -> Layout:
     ):
         raise LogError(
             f"{where} has no column 'next_state_0', and none that marks episodes. Name one with "
-            "`next_state` or `episode`. If the rows are one long episode, pass next_state=False."
+            "`next_state` or `episode`; episode='file' makes one of each file of a folder. If the "
+            "rows are one long episode, pass next_state=False."
         )
     return layout
+
+
+def lay_out_all(parts: Sequence[Any], settings: Reading) -> list[Layout]:
+    headers = {tuple(part.names): part for part in reversed(parts)}
+    known = {names: lay_out(names, settings, str(part)) for names, part in headers.items()}
+    layouts = [known[tuple(part.names)] for part in parts]
+    if not all(layout.time for layout in layouts):
+        layouts = [layout._replace(time=()) for layout in layouts]
+    for part, layout in zip(parts, layouts, strict=True):
+        for role, ours, theirs in zip(Layout._fields, layouts[0], layout, strict=True):
+            if bool(ours) != bool(theirs):
+                having, lacking = (parts[0], part) if ours else (part, parts[0])
+                raise LogError(
+                    f"{lacking} has no column {(ours or theirs)[0]!r}, but {having} has. Give all "
+                    f"files the same columns, or pass {role}=False."
+                )
+    return layouts

@@ -28,6 +28,7 @@ def coverage(log: Any) -> Coverage:
             f"coverage takes what read_transitions returns; got {type(log).__name__}. For a "
             "simulator, da.diagnose reports it."
         )
+    log = log.rescaled
     sample, support, box = log.sample.at(slice(2 * _ROWS)), weigh(log).support, log.domain.states
     actions = np.ones(class_count(log.domain.actions))
     if support:

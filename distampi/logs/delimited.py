@@ -1,10 +1,11 @@
-"""CSV files as people save them. Every cell is read as text, and `cells` converts it."""
+"""CSV files and workbooks as people save them. Each cell is read as text, for `cells`."""
 
 import csv
 import io
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cached_property
 from itertools import islice
 from typing import Any, TextIO
 
@@ -15,7 +16,7 @@ from distampi.data.folder import Folder
 from distampi.errors import LogError
 from distampi.logs.cells import Notation
 from distampi.logs.columns import lay_out, recognised
-from distampi.logs.parts import File
+from distampi.logs.parts import File, unpacked
 from distampi.logs.settings import Reading
 
 #: The lines in which the header is looked for, and the rows that show the decimal mark.
@@ -25,11 +26,8 @@ _FRACTION = re.compile(r"[-+−]?(?:\d{1,3}(?:[.,\s'’]\d{3})*|\d*)([.,])\d+(?:
 
 
 class Csv(File):
-    format = "CSV"
-    slow = True
-
-    def __init__(self, place: Folder, size: int, settings: Reading) -> None:
-        super().__init__(place, size)
+    def __init__(self, place: Folder, settings: Reading) -> None:
+        super().__init__(place)
         self.encoding = settings.encoding.replace("utf-8-sig", "utf-8")
         with self._text() as file:
             lines = [_split(line, settings.delimiter) for line in islice(file, _TOP)]
@@ -46,10 +44,14 @@ class Csv(File):
                     f"{self}, row {number} looks like data, but the header is in row {self.top}. "
                     "Move the row below the header, or remove it."
                 )
+        self._settings = settings
+
+    def _bytes(self) -> AbstractContextManager[Any]:
+        return unpacked(self.place)
 
     @contextmanager
     def _text(self) -> Iterator[TextIO]:
-        with self.explained(), self.place.system.open_input_stream(self.place.path) as stream:
+        with self._bytes() as stream:
             try:
                 yield io.TextIOWrapper(stream, self.encoding, newline="")
             except (UnicodeError, csv.Error) as error:
@@ -73,11 +75,11 @@ class Csv(File):
     def where(self, row: int) -> str:
         return f"{self}, row {next(islice(self._records(), row, None))[0]}"
 
-    def find_notation(self, settings: Reading) -> None:
-        """Take the decimal mark from the first number that can be read in only one way."""
-        if settings.decimal:
-            self.notation = Notation(settings.decimal, stated=True)
-            return
+    @cached_property
+    def notation(self) -> Notation:  # type: ignore[override]
+        """The decimal mark is that of the first number that can be read in only one way."""
+        if (settings := self._settings).decimal:
+            return Notation(settings.decimal, stated=True)
         layout = lay_out(self.names, settings, str(self))
         numeric, doubt = {*layout.state, *layout.next_state, *layout.reward, *layout.action}, None
         for number, row in islice(self._records(), _PROBE):
@@ -85,8 +87,7 @@ class Csv(File):
                 if name not in numeric or not (match := _FRACTION.fullmatch(cell)):
                     continue
                 if not _THOUSANDS.fullmatch(cell) and cell.count(match[1]) == 1:
-                    self.notation = Notation(match[1])
-                    return
+                    return Notation(match[1])
                 if match[1] == "," or self.delimiter == ";":
                     doubt = doubt or f"{self}, row {number}, column {name!r} holds {cell!r}"
         if doubt:
@@ -94,6 +95,7 @@ class Csv(File):
                 f"{doubt}, where the mark may set off decimals or thousands. State the decimal "
                 "mark: decimal=',' or decimal='.'."
             )
+        return Notation()
 
     def _batches(self, span: None, columns: list[str]) -> Iterator[pa.RecordBatch]:
         from pyarrow import csv as arrow_csv
@@ -108,7 +110,7 @@ class Csv(File):
             delimiter=self.delimiter, newlines_in_values=True, invalid_row_handler=self._uneven
         )
         as_text = arrow_csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.string()))
-        with self.place.system.open_input_stream(self.place.path) as stream:
+        with self._bytes() as stream:
             try:
                 for batch in arrow_csv.open_csv(stream, reading, parsing, as_text):
                     if any(self._has_swallowed(column) for column in batch.columns):
@@ -150,6 +152,42 @@ class Csv(File):
                 ) from None
 
 
+class Workbook(Csv):
+    """The sheet that holds the log, as the CSV that saving it would give."""
+
+    def __init__(self, place: Folder, settings: Reading) -> None:
+        from python_calamine import CalamineError, CalamineWorkbook
+
+        try:
+            with unpacked(place) as stream:
+                book = CalamineWorkbook.from_filelike(io.BytesIO(stream.read()))
+            sheets = {
+                s: book.get_sheet_by_name(s, load_merged_cells=False).to_python(False)
+                for s in book.sheet_names
+            }
+        except CalamineError as error:
+            raise LogError(f"Cannot read {place}: {error}. Check that it is whole.") from None
+        scores = {
+            name: max((recognised(list(map(str, row)), settings) for row in rows[:_TOP]), default=0)
+            for name, rows in sheets.items()
+        }
+        best = [name for name, score in scores.items() if score == max(scores.values())]
+        if len(best) > 1 and scores[best[0]]:
+            raise LogError(
+                f"{place} has logs in the sheets {best}. Save each in a file of its own."
+            )
+        rows = (
+            [str(cell).removesuffix(".0") if type(cell) is float else cell for cell in row]
+            for row in sheets[best[0]]
+        )
+        csv.writer(text := io.StringIO()).writerows(rows)
+        self._saved = text.getvalue().encode()
+        super().__init__(place, settings.replace(delimiter=",", encoding="utf-8"))
+
+    def _bytes(self) -> AbstractContextManager[Any]:
+        return nullcontext(io.BytesIO(self._saved))
+
+
 def _words(cells: list[str]) -> int:
     """The cells that hold something other than a number."""
     return sum(not re.fullmatch(r"([-+.,]*\d[-+.,\deE]*)?", cell) for cell in cells)
@@ -158,10 +196,12 @@ def _words(cells: list[str]) -> int:
 def _split(line: str, delimiter: str | None) -> tuple[str, list[str]]:
     """A line that may be the header. Unlike the rows, it has no decimal commas to mislead."""
     line = line.lstrip("\ufeff")
+    if marked := re.match(r"# (?=\w)", line):  # as np.savetxt writes it, with spaces by default
+        line = line[2:]
     if delimiter is None:
         with suppress(csv.Error):
             delimiter = csv.Sniffer().sniff(line[:2000], ",;\t|").delimiter
-    delimiter = delimiter or ","
+    delimiter = delimiter or (" " if marked and "," not in line else ",")
     names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
     return delimiter, [name.strip() for name in names]
 

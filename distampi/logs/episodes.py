@@ -1,160 +1,167 @@
-"""From logged rows to transitions: where episodes end, and which state follows which."""
+"""From rows in order to transitions: where episodes begin and end, and what follows what."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from distampi.errors import LogError
+from distampi.batch import ABSENT, Batch
+from distampi.logs import order
 from distampi.logs.cells import first
-from distampi.logs.rows import Rows
-from distampi.logs.settings import Reading
+from distampi.logs.rows import PART, Decoder, Rows
 from distampi.spaces import Array
 
-#: The episodes whose names are compared, to see that each one's rows stand together.
-_WATCHED = 2**18
+
+class Habits(NamedTuple):
+    """What holds throughout a log, and must be known to link any of its rows."""
+
+    #: How its environment logged a reset, as the setting `autoreset` says it.
+    autoreset: str | bool | None = False
+    #: The time between steps, if it is regular.
+    interval: float = np.inf
+    #: Whether rows with next states lead to other rows, but not always to the one after them.
+    scattered: bool = False
+    #: Whether `episode` names a machine, whose episodes follow each other.
+    resumes: bool = False
 
 
-class Chunk(NamedTuple):
-    """Transitions, with actions still as (n, k) floats, and the episode of each."""
-
-    states: Array
-    actions: Array
-    rewards: Array
-    discounts: Array
-    next_states: Array
-    groups: Array
-
-    @property
-    def n(self) -> int:
-        return len(self.states)
-
-    def at(self, rows: Array | slice) -> "Chunk":
-        return Chunk(*(column[rows] for column in self))
-
-    @staticmethod
-    def join(chunks: Sequence["Chunk"]) -> "Chunk":
-        """Always a copy."""
-        return Chunk(*map(np.concatenate, zip(*chunks, strict=True)))
+class Linked(NamedTuple):
+    batch: Batch
+    #: The first states of episodes, the steps left out, and the rows that follow from another.
+    starts: Array
+    dropped: int
+    chained: int
 
 
-def _ahead(rows: Rows, following: Rows | None, field: str) -> Array:
-    """Each row's value in the row after it. The log's last row gets its own."""
-    ours = getattr(rows, field)
-    return np.concatenate([ours[1:], getattr(following, field)[:1] if following else ours[-1:]])
+def _ahead(flags: Array) -> Array:
+    return np.append(flags[1:], False)
 
 
-class Linker:
-    """Takes a log's rows in order, each stretch with the row that follows it."""
-
-    def __init__(self, settings: Reading, episode: int = 0) -> None:
-        self.settings, self.episode, self.dropped = settings, episode, 0
-
-    def __call__(self, rows: Rows, following: Rows | None) -> Chunk:
-        same = np.ones(len(rows.states), bool)
-        if rows.layout.episode:
-            same = rows.episodes == _ahead(rows, following, "episodes")
-        same[-1] &= following is not None
-        terminated, next_states, keep = rows.terminated, rows.next_states, None
-        if not rows.layout.next_state:
-            ends, terminated, next_states, keep = self._successors(rows, following, same)
-        elif rows.layout.episode:
-            ends = ~same | terminated | rows.truncated
-        elif rows.layout.truncated:
-            jumps = (next_states != _ahead(rows, following, "states")).any(axis=1)
-            ends = jumps | terminated | rows.truncated
-        else:
-            ends = None
-        if ends is None:
-            groups = np.arange(self.episode, self.episode + len(same))
-            self.episode += len(same)
-        else:
-            groups = self.episode + np.cumsum(ends) - ends
-            self.episode = int(groups[-1] + ends[-1])
-        discounts = self.settings.discount * ~terminated
-        chunk = Chunk(rows.states, rows.actions, rows.rewards, discounts, next_states, groups)
-        return chunk if keep is None or keep.all() else chunk.at(keep)
-
-    def _successors(
-        self, rows: Rows, following: Rows | None, same: Array
-    ) -> tuple[Array, Array, Array, Array]:
-        """Which rows end an episode, which terminate, their next states, and which are steps."""
-        closing, flagged = rows.closing, rows.terminated | rows.truncated
-        next_closing = _ahead(rows, following, "closing")
-        next_closing[-1] &= following is not None
-        next_terminated = _ahead(rows, following, "terminated")
-        closed = next_closing & same & ~closing
-        ends = closing | (~closed & (flagged | ~same))
-        stray = next_closing & ~closed
-        if rows.layout.episode:
-            resumed = ends & same
-            # Each file may count its episodes from the start.
-            resumed[-1] &= following is not None and following.part is rows.part
-            if (row := first(resumed)) is not None:
-                if closing[row]:
-                    raise stray_row(rows, row)
-                raise LogError(
-                    f"{rows.where(row)}: {self._name(rows, row, ends)} is marked as ended, but "
-                    "the next row belongs to it too. If that row only gives the last state, leave "
-                    "its action and reward empty. Otherwise give it another episode."
-                )
-        else:
-            stray |= closed & ~(flagged | next_terminated | _ahead(rows, following, "truncated"))
-        if (row := first(stray)) is not None:
-            beyond = following is not None and row + 1 == len(same)
-            raise stray_row(following, 0) if following and beyond else stray_row(rows, row + 1)
-        unfinished = ends & ~closing & ~rows.terminated
-        if self.settings.unfinished == "refuse" and (row := first(unfinished)) is not None:
-            raise LogError(
-                f"{rows.where(row)}: {self._name(rows, row, ends)} stops here without "
-                "terminating, so this step needs a next state, and the log has none. Add "
-                "next_state columns, or after each such row one with only the last state. To "
-                "leave these steps out, pass unfinished='drop'. An episode's rows must stand "
-                "together, in order."
-            )
-        self.dropped += int(unfinished.sum())
-        next_states = _ahead(rows, following, "states")
-        next_states[ends] = rows.states[ends]  # nothing follows, and its discount is 0
-        terminated = rows.terminated | (closed & next_terminated)
-        return ends, terminated, next_states, ~closing & ~unfinished
-
-    def _name(self, rows: Rows, row: int, ends: Array) -> str:
-        if rows.layout.episode:
-            return f"episode {rows.episodes[row]}"
-        return f"episode {self.episode + ends[:row].sum()} (counting from 0)"
+def _behind(flags: Array) -> Array:
+    return np.append(False, flags[:-1])
 
 
-def stray_row(rows: Rows, row: int) -> LogError:
-    return LogError(
-        f"{rows.where(row, rows.layout.action[0])} is empty or NaN, and so is the reward. Only "
-        "the row after an episode's last step may be, and an episode column or a flag must mark "
-        "that end. Fill them in."
+def keys(states: Array) -> Array:
+    """One number for each state, equal for equal states."""
+    odd = np.random.default_rng(0).integers(2**63, size=states.shape[1], dtype=np.uint64) * 2 + 1
+    bits = (states + 0.0).view(np.uint64)
+    return np.einsum("nd,d->n", bits ^ (bits >> 32), odd)
+
+
+def predecessors(rows: Rows, scattered: bool) -> Array:
+    """For each row with a next state, the row that leads to it, or −1."""
+    leads = rows.together
+    for here, there in zip(rows.next_states.T, rows.states.T, strict=True):
+        leads[:-1] &= here[:-1] == there[1:]
+    found = np.arange(rows.n) * _behind(leads) - 1
+    if scattered:
+        loose, offered = np.flatnonzero(found < 0), keys(rows.next_states)
+        wanted, ranked = keys(rows.states[loose]), np.argsort(offered)
+        at = ranked[np.searchsorted(offered[ranked], wanted) % rows.n]
+        good = (offered[at] == wanted) & (at != loose)
+        if len(rows.episodes):
+            good &= rows.episodes[at] == rows.episodes[loose]
+        found[loose[good]] = at[good]
+    return found
+
+
+def link(rows: Rows, own: slice, habits: Habits, decoder: Decoder) -> Linked:
+    """The transitions of the `own` rows. The two before them and the one after are context."""
+    find = _given if decoder.layout.next_state else _successors
+    following, terminated, skipped, unfinished, begins, chained = find(rows, own, habits, decoder)
+    if habits.autoreset == "same_step":  # what follows a time limit is the reset's doing
+        unfinished = unfinished | (rows.truncated & ~terminated)
+    if decoder.settings.unfinished == "refuse" and (row := _first(unfinished, own)) is not None:
+        raise decoder.fault(rows.places[row], _why_unfinished(rows, row, habits))
+    discounts = decoder.settings.discount * ~terminated
+    batch = Batch(rows.states, rows.actions, rows.rewards, discounts, following).at(own)
+    if (out := (skipped | unfinished)[own]).any():
+        kept = np.flatnonzero(~out)
+        batch = Batch(*(column.take(kept, axis=0) for column in batch[:5]))
+    starts = rows.states[own].compress((begins & ~skipped & ~unfinished)[own], axis=0)
+    return Linked(batch, starts, int(unfinished[own].sum()), int(chained[own].sum()))
+
+
+def _first(mask: Array, own: slice) -> int | None:
+    return None if (row := first(mask[own])) is None else own.start + row
+
+
+def _why_unfinished(rows: Rows, row: int, habits: Habits) -> str:
+    name = f"episode {rows.episodes[row]}" if len(rows.episodes) else "an episode"
+    if habits.autoreset == "same_step" and rows.truncated[row]:
+        why = "this step's next state is that of a reset. If it is not, pass autoreset=False."
+    elif len(rows.next_states):
+        why = "the next state is empty or NaN, and the step does not terminate. Fill it in."
+    elif rows.together[row] and not rows.truncated[row]:
+        why = "the time jumps after this row, so rows are missing. If none are, pass time=False."
+    else:
+        why = (
+            f"{name} stops here without terminating, so this step needs a next state. Add "
+            "next_state columns, or after each such row one with only the last state."
+        )
+    return f"{why} To leave such steps out, pass unfinished='drop'."
+
+
+def _given(rows: Rows, own: slice, habits: Habits, decoder: Decoder) -> tuple[Array, ...]:
+    """Rows that hold their next states, which those that end an episode need not."""
+    following, flagged, before = (
+        rows.next_states,
+        rows.flagged,
+        predecessors(rows, habits.scattered),
     )
+    if (empty := np.isnan(following[:, 0])).any():
+        following = np.where(empty[:, None], rows.states, following)
+    chained, false = before >= 0, np.zeros(rows.n, bool)
+    if habits.autoreset == "next_step":
+        unnamed = predecessors(rows._replace(episodes=ABSENT), habits.scattered)
+        false = (unnamed >= 0) & flagged[unnamed] & ~flagged
+    ended = flagged | false
+    begins = ~chained | (ended[before] if habits.scattered else _behind(ended))
+    if len(rows.episodes):  # a row that follows a missing one is no first row
+        times = order.clock(rows, decoder)
+        ranks = [~begins] if times is None else [times]
+        if habits.scattered or order.goes_back(rows, times):
+            ranked = np.lexsort((*ranks, order.episode_numbers(rows)))
+            firsts = np.empty(rows.n, bool)
+            firsts[ranked] = ~_behind(rows._replace(episodes=rows.episodes[ranked]).together)
+        else:
+            firsts = ~_behind(rows.together) | _behind(ended)
+        begins = firsts | (chained & begins)
+    return following, rows.terminated, false, empty & ~rows.terminated, begins, chained
 
 
-class Together:
-    """Watches whether an episode's name comes back in a file, after another's."""
-
-    def __init__(self) -> None:
-        self.holds = True
-        self._seen: set[object] = set()
-        self._last: object = None
-
-    def add(self, rows: Rows) -> None:
-        if not rows.offset:
-            self._seen, self._last = set(), None
-        if not (rows.layout.episode and self.holds and len(self._seen) < _WATCHED):
-            return
-        names = rows.episodes
-        changes = np.flatnonzero(np.append(names[0] != self._last, names[1:] != names[:-1]))
-        self._last = names[-1]
-        for row, name in zip(changes.tolist(), names[changes].tolist(), strict=True):
-            if name in self._seen:
-                self.holds = False
-                if rows.layout.next_state:
-                    return
-                raise LogError(
-                    f"{rows.where(row)}: episode {name} comes back after another. Sort the rows "
-                    "by episode and then by time, or add next_state columns."
-                )
-            self._seen.add(name)
+def _successors(rows: Rows, own: slice, habits: Habits, decoder: Decoder) -> tuple[Array, ...]:
+    """Rows of which each leads to the next."""
+    same, flagged, blank = rows.together, rows.flagged, np.isnan(rows.rewards)
+    closing = blank
+    if habits.autoreset == "next_step":  # the false step starts from the last state
+        closing = blank | (_behind(flagged & ~blank) & (_behind(same) | (rows.rewards == 0)))
+    closed = _ahead(closing) & same & ~closing
+    ends = closing | (~closed & (flagged | ~same))
+    stray = blank & ~_behind(closed)
+    if len(rows.episodes):
+        # Each file may count its episodes from the start.
+        resumed = ends & same & (np.diff(rows.places // PART, append=0) == 0)
+        stray |= resumed & blank & ~(flagged | _behind(flagged))
+        if not habits.resumes and (row := _first(resumed & ~stray, own)) is not None:
+            raise decoder.fault(
+                rows.places[row],
+                f"episode {rows.episodes[row]} is marked as ended, but the next row belongs to it "
+                "too. If that row only gives the last state, leave its action and reward empty. "
+                "If the rows are not in order, name the column that orders them with `time`.",
+            )
+    else:
+        stray |= blank & ~(flagged | _behind(flagged))
+    if (row := _first(stray, own)) is not None:
+        raise decoder.fault(
+            rows.places[row],
+            "is empty or NaN, and so is the reward. Only the row after an episode's last step may "
+            "be, and an episode column or a flag must mark that end. Fill them in.",
+            "action",
+        )
+    lost = ends
+    if habits.interval < np.inf and (times := order.clock(rows, decoder)) is not None:
+        lost = ends | (np.diff(times, append=times[-1]) > 1.75 * habits.interval)
+    following = np.concatenate([rows.states[1:], rows.states[-1:]])
+    following[lost] = rows.states[lost]  # nothing follows, and if it is kept its discount is 0
+    terminated = rows.terminated | (closed & _ahead(rows.terminated) & ~lost)
+    return following, terminated, closing, lost & ~closing & ~terminated, ~_behind(~ends), ~ends

@@ -2,8 +2,10 @@
 
 import json
 import posixpath
+from collections.abc import Sequence
 
 import numpy as np
+import pyarrow as pa
 
 from distampi.data.folder import Folder
 from distampi.errors import LogError
@@ -13,13 +15,7 @@ from distampi.logs.settings import Reading
 from distampi.spaces import Array, Domain
 
 _RUN = "run.json"
-_COLUMNS = {
-    "state": "states",
-    "action": "actions",
-    "reward": "rewards",
-    "next_state": "next_states",
-    "terminated": "discounts",
-}
+_COLUMNS = {role: f"{role}s" for role in ("state", "action", "reward", "next_state")}
 
 
 def rollouts_of(place: Folder) -> Folder:
@@ -35,9 +31,11 @@ def is_block(part: Part) -> bool:
     return isinstance(part, File) and b"steps" in part.metadata and "discounts" in part.names
 
 
-def settings_for(files: list[File], settings: Reading) -> Reading:
-    """Add the columns' names, and the run's domain unless the settings describe another."""
-    for file in filter(is_block, files):
+def settings_for(parts: Sequence[Part], settings: Reading) -> Reading:
+    """Add a run's columns, and its domain unless the settings describe another."""
+    if not (files := [part for part in parts if isinstance(part, File) and is_block(part)]):
+        return settings
+    for file in files:
         if (version := file.metadata.get(b"format", b"").decode()) != "1":
             raise LogError(f"{file} is in format {version}, and not 1. Upgrade distampi.")
         if (steps := file.metadata[b"steps"].decode()) != "1":
@@ -45,7 +43,7 @@ def settings_for(files: list[File], settings: Reading) -> Reading:
                 f"{file} holds rollouts of {steps} steps, whose rewards depend on the policy that "
                 "made them. Only those kept with Rollout(steps=1), LSTD or BRM are transitions."
             )
-    settings, place = settings.replace(**_COLUMNS), files[0].place
+    settings, place = settings.replace(**_COLUMNS, terminated="discounts"), files[0].place
     run = Folder(place.system, posixpath.normpath(f"{place.path}/../../.."))
     if settings.domain or not run.has(_RUN):
         return settings
@@ -62,9 +60,9 @@ def settings_for(files: list[File], settings: Reading) -> Reading:
     return settings.replace(domain=domain)
 
 
-def terminations(discounts: Array, gamma: float) -> Array:
+def terminations(column: pa.Array, gamma: float) -> Array:
     """The flags that stored discounts stand for."""
-    ended = discounts == 0
+    ended = (discounts := column.to_numpy(zero_copy_only=False)) == 0
     if (row := first(~ended & ~np.isclose(discounts, gamma, rtol=1e-12, atol=0))) is not None:
         raise CellError(
             row, f"holds {discounts[row]}, but gamma is {gamma}. Pass the gamma of the run."

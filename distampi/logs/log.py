@@ -44,13 +44,13 @@ class Log(Reading):
 def read_transitions(path: Any, gamma: float | None = None, **settings: Any) -> Transitions:
     """Logged transitions, to pass to `solve` in place of a simulator.
 
-    `path` is a Parquet, Arrow or CSV file or a folder of them, local or a URI; a table, a data
-    frame or a dict of arrays; a Minari dataset or its folder; or a run's kept rollouts.
+    `path` is a Parquet, Arrow, CSV, JSON Lines, NumPy or Excel file or a folder of them, local or
+    a URI; a table, a data frame or a dict of arrays; a Minari dataset; or a run's kept rollouts.
 
     The columns are `state_0…`, `action`, `reward`, `next_state_0…` and `terminated`, unless the
-    settings `state`, `action` and so on name others. Without next states, the rows are episodes
-    in order. The domain is inferred unless `domain` is given. `Log` declares all the settings,
-    and docs/logs-format.md explains them.
+    settings `state`, `action` and so on name others. Without next states, the rows are episodes,
+    in the order of `time` if there is one. The domain is inferred unless `domain` is given. `Log`
+    declares all the settings, and docs/logs-format.md explains them.
 
     >>> rows = {"state": [0.0, 1.0], "action": ["go", "stop"], "reward": [0.0, 1.0]}
     >>> read_transitions(rows | {"terminated": [False, True]}, gamma=0.9).labels

@@ -2,19 +2,16 @@
 
 import json
 import sys
-from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from distampi.data.folder import Folder
 from distampi.errors import LogError
 from distampi.logs.columns import Layout
-from distampi.logs.parts import CHUNK, Part
+from distampi.logs.parts import Columns, Part
 from distampi.logs.settings import Reading
-from distampi.logs.tables import to_table
 from distampi.spaces import Array, Box, Discrete
 
 _METADATA = "metadata.json"
@@ -67,77 +64,77 @@ def _open(name: str, storage: Any, indices: Iterable[int], settings: Reading) ->
 
     if named := [role for role in Layout._fields if getattr(settings, role) is not None]:
         raise LogError(f"There are no columns to name in {name}. Leave out `{named[0]}`.")
-    space = storage.action_space
+    space, counts = storage.action_space, None
     if settings.space is None and settings.labels is None:
-        if isinstance(space, spaces.Discrete) and space.start:
+        if isinstance(space, spaces.MultiDiscrete | spaces.MultiBinary):
+            counts = np.ravel(getattr(space, "nvec", np.full(space.shape, 2)))
+            settings = settings.replace(action_space=Discrete(counts.prod()))
+        elif isinstance(space, spaces.Discrete) and space.start:
             settings = settings.replace(labels=space.start + np.arange(space.n))
         elif isinstance(space, spaces.Discrete):
             settings = settings.replace(action_space=Discrete(space.n))
         elif isinstance(space, spaces.Box):
             box = Box(space.low.ravel(), space.high.ravel()) if space.is_bounded() else "box"
             settings = settings.replace(action_space=box)
-    return name, [_Episodes(name, storage, indices)], settings
+    return name, [_Episodes(name, storage, indices, counts)], settings.replace(autoreset=False)
 
 
-def _flat(values: Any) -> Array:
-    """(n, k) numbers. The members of a Dict or a Tuple space stand side by side."""
-    if isinstance(values, Mapping | tuple):
-        members = values.values() if isinstance(values, Mapping) else values
-        return np.column_stack([_flat(member) for member in members])
+def _flat(values: Any, space: Any) -> Array:
+    """(n, k) numbers. The members of a Dict or a Tuple stand side by side, in the space's order."""
+    if members := getattr(space, "spaces", None):
+        keys = members.keys() if hasattr(members, "keys") else range(len(members))
+        return np.column_stack([_flat(values[key], members[key]) for key in keys])
     array = np.asarray(values)
     if array.dtype.kind not in "biuf" or (array.ndim > 2 and array.dtype == np.uint8):
         raise ValueError("it holds text or images, and a state or an action is a few numbers")
     return array.reshape(len(array), int(np.prod(array.shape[1:]))).astype(float)
 
 
-class _Episodes(Part):
-    def __init__(self, name: str, storage: Any, indices: Iterable[int]) -> None:
-        self.name, self.storage, self.indices = name, storage, indices
-        self.names = list(Layout._fields)
-        self._ids: list[int] = []
-        self._starts = [0]
+class _Episodes(Columns):
+    """With `counts`, an action is so many choices on each axis, and gets one number."""
 
-    def __str__(self) -> str:
-        return self.name
+    def __init__(self, name: str, storage: Any, indices: Iterable[int], counts: Any) -> None:
+        self.name, self._ids, episodes = name, [], []
+        try:
+            for episode in storage.get_episodes(indices):
+                episodes.append(self._columns(episode, storage))
+                self._ids.append(episode["id"])
+            arrays = map(np.concatenate, zip(*episodes, strict=True))
+            columns = dict(zip(Layout._fields, arrays, strict=False))
+            if columns and counts is not None:
+                digits = columns["action"] - np.ravel(getattr(storage.action_space, "start", 0))
+                columns["action"] = np.ravel_multi_index(tuple(digits.T.astype(int)), counts)
+        except LogError:
+            raise
+        except (OSError, KeyError, ValueError) as error:
+            raise LogError(
+                f"Cannot read {name}, after {len(episodes)} episodes: {error}."
+            ) from None
+        super().__init__(columns or dict.fromkeys(Layout._fields, np.empty(0)), name)
 
     def where(self, row: int) -> str:
-        index = bisect_right(self._starts, row) - 1
-        return f"{self}, episode {self._ids[index]}, step {row - self._starts[index]}"
+        numbers = self._source["episode"]
+        step = row - np.searchsorted(numbers, numbers[row])
+        return f"{self}, episode {self._ids[numbers[row]]}, step {step}"
 
-    def _columns(self, episode: dict[str, Any]) -> list[Array]:
-        states, actions = _flat(episode["observations"]), _flat(episode["actions"])
+    def _columns(self, episode: dict[str, Any], storage: Any) -> list[Array]:
+        states = _flat(episode["observations"], storage.observation_space)
+        actions = _flat(episode["actions"], storage.action_space)
         rewards, ended, cut = (
             np.ravel(episode[k]) for k in ("rewards", "terminations", "truncations")
         )
-        steps = len(rewards)
-        if {len(states) - 1, len(actions), len(ended), len(cut)} != {steps}:
+        if {len(states) - 1, len(actions), len(ended), len(cut)} != {steps := len(rewards)}:
             raise LogError(
                 f"Episode {episode['id']} of {self} has {len(states)} observations, "
                 f"{len(actions)} actions and {steps} rewards. T steps need T + 1 observations, "
                 "and T of everything else. Record the observation after the last step too."
             )
-        number = np.full(steps, len(self._ids))
-        self._ids.append(episode["id"])
-        self._starts.append(self._starts[-1] + steps)
-        return [states[:-1], actions, rewards, states[1:], ended, cut, number]
-
-    def batches(self, span: Any, columns: list[str]) -> Iterator[pa.RecordBatch]:
-        held, sent = [], 0
-        try:
-            for episode in self.storage.get_episodes(self.indices):
-                held.append(self._columns(episode))
-                if self._starts[-1] - sent >= CHUNK:
-                    yield from self._joined(held)
-                    held, sent = [], self._starts[-1]
-        except LogError:
-            raise
-        except (OSError, KeyError, ValueError) as error:
-            raise LogError(
-                f"Cannot read {self}, after {len(self._ids)} episodes: {error}."
-            ) from None
-        if held:
-            yield from self._joined(held)
-
-    def _joined(self, episodes: list[list[Array]]) -> list[pa.RecordBatch]:
-        arrays = map(np.concatenate, zip(*episodes, strict=True))
-        return to_table(dict(zip(self.names, arrays, strict=True))).to_batches()
+        return [
+            states[:-1],
+            actions,
+            rewards,
+            states[1:],
+            ended,
+            cut,
+            np.full(steps, len(self._ids)),
+        ]

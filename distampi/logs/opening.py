@@ -1,105 +1,126 @@
 """From what the user passed to the parts of a log."""
 
+import io
+import json
 import os
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
+from urllib.parse import unquote
 
+import numpy as np
 from pyarrow import fs
 
 from distampi.data.folder import Folder
 from distampi.errors import LogError, StorageError
 from distampi.logs import kept, minari
-from distampi.logs.delimited import Csv
-from distampi.logs.parts import File, Ipc, IpcStream, Memory, Parquet, Part
+from distampi.logs.delimited import Csv, Workbook
+from distampi.logs.parts import Arrow, Columns, Parquet, Part, explained, unpacked
 from distampi.logs.settings import Reading
-from distampi.logs.tables import to_table
 
-_DATA = re.compile(r"\.(parquet|parq|pq|arrows?|feather|ipc|[ct]sv(\.(gz|bz2|zst|lz4))?)$", re.I)
-_NOTES = re.compile(r"(\.(json|md|toml|ya?ml|crc)|readme.*|licen[cs]e.*)$", re.I)
-_MAGIC: dict[bytes, Callable[[Folder, int], File]] = {
-    b"PAR1": Parquet,
-    b"ARROW1": Ipc,
-    b"\xff\xff\xff\xff": IpcStream,
-}
-#: Workbooks, NumPy's files, HDF5, pickles and the first version of Feather.
+_TEXT = r"(\.(gz|bz2|zst|lz4|xz))?$"
+_JSON = r"\.(jsonl|ndjson)" + _TEXT
+_DATA = rf"\.(parquet|parq|pq|arrows?|feather|ipc|npz|xlsx)$|\.[ct]sv{_TEXT}|{_JSON}"
+_NOTES = r"(\.(json|md|toml|ya?ml|crc)|readme.*|licen[cs]e.*)$"
+_ENDINGS = ".parquet, .arrow, .feather, .csv, .jsonl, .npz or .xlsx"
+#: Archives, old workbooks, single arrays, HDF5, pickles and the first version of Feather.
 _FOREIGN = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x93NUMPY", b"\x89HDF", b"\x80", b"FEA1")
 
 
 def open_log(source: Any, settings: Reading) -> tuple[str, Sequence[Part], Reading]:
     """The log's name, its parts in order, and the settings with what the source adds to them."""
+    if minari.is_dataset(source):
+        return minari.from_dataset(source, settings)
     if not isinstance(source, str | os.PathLike | Folder):
-        if minari.is_dataset(source):
-            return minari.from_dataset(source, settings)
         name = f"the {type(source).__name__}"
-        return name, [Memory(to_table(source), name)], settings
+        return name, [Columns(source, name)], settings
     place = Folder.at(source)
-    if data := minari.data_folder(place) if _info(place).type == fs.FileType.Directory else None:
-        return minari.from_folder(data, settings)
-    files = _files(kept.rollouts_of(place), settings)
-    if any(map(kept.is_block, files)):
-        settings = kept.settings_for(files, settings)
-    return str(place), files, settings
-
-
-def _info(place: Folder, below: bool = False) -> Any:
-    try:
-        wanted = fs.FileSelector(place.path, recursive=True) if below else place.path
-        return place.system.get_file_info(wanted)
-    except OSError as error:
-        raise StorageError(f"Cannot look for {place}: {error}") from error
-
-
-def _natural(info: fs.FileInfo) -> list[Any]:
-    """Puts part-2 before part-10."""
-    return [int(s) if i % 2 else s for i, s in enumerate(re.split(r"(\d+)", info.path))]
-
-
-def _files(place: Folder, settings: Reading) -> list[File]:
-    info = _info(place)
-    if info.type == fs.FileType.NotFound:
+    if (kind := place.kind()) == fs.FileType.NotFound:
         raise StorageError(f"There is no file or folder {place}. Check the path of the log.")
-    if info.type == fs.FileType.File:
-        return [_open(place, info.size, "", settings)]
-    files, others = [], []
-    for info in sorted(_info(place, below=True), key=_natural):
-        relative = info.path.removeprefix(place.path).lstrip("/")
-        if info.type == fs.FileType.Directory or re.search(r"(^|/)[._]", relative):
-            continue
-        if _DATA.search(relative):
-            files.append(_open(place / relative, info.size, relative, settings))
-        elif not _NOTES.search(relative):
-            others.append(relative)
-    if not files:
-        raise LogError(f"{place} holds no file that ends in .parquet, .arrow, .feather or .csv.")
-    if odd := next((file for file in files if file.format != files[0].format), None):
+    if kind == fs.FileType.Directory and (data := minari.data_folder(place)):
+        return minari.from_folder(data, settings)
+    if kind == fs.FileType.File:
+        parts = [_open(place, settings)]
+    else:
+        parts = _files(kept.rollouts_of(place), settings)
+    return str(place), parts, kept.settings_for(parts, settings)
+
+
+def _natural(path: str) -> list[Any]:
+    """Puts part-2 before part-10."""
+    return [int(s) if i % 2 else s for i, s in enumerate(re.split(r"(\d+)", path))]
+
+
+def _files(place: Folder, settings: Reading) -> list[Part]:
+    parts: list[Part] = []
+    paths = sorted((p for p in place.files() if not re.search(r"(^|/)([._]|~\$)", p)), key=_natural)
+    for path in filter(re.compile(_DATA, re.I).search, paths):
+        part = _open(place / path, settings)
+        pairs = (folder.split("=", 1) for folder in path.split("/")[:-1] if "=" in folder)
+        given = {k: unquote(v).replace("__HIVE_DEFAULT_PARTITION__", "") for k, v in pairs}
+        part.constants = {
+            k: v for k, v in [("file", len(parts)), *given.items()] if k not in part.names
+        }
+        part.names = [*part.names, *part.constants]
+        parts.append(part)
+    if not parts:
+        raise LogError(f"{place} holds no file that ends in {_ENDINGS}.")
+    if odd := next((part for part in parts if type(part) is not type(parts[0])), None):
         raise LogError(
-            f"{place} holds both {files[0]} and {odd}, which may be the same rows twice. Give one "
+            f"{place} holds both {parts[0]} and {odd}, which may be the same rows twice. Give one "
             "file, or a folder with files of one format."
         )
-    if others:
+    if others := [path for path in paths if not re.search(f"{_DATA}|{_NOTES}", path, re.I)]:
         warnings.warn(
             f"{len(others)} of the files in {place}, such as {others[0]}, are not read: their "
-            "names do not end in .parquet, .arrow, .feather or .csv.",
+            f"names do not end in {_ENDINGS}.",
             stacklevel=5,
         )
-    return files
+    return parts
 
 
-def _open(place: Folder, size: int, relative: str, settings: Reading) -> File:
-    try:
+def _open(place: Folder, settings: Reading) -> Part:
+    name = place.path.lower()
+    with explained(str(place)):
         with place.system.open_input_file(place.path) as stream:
             head = stream.read(8)
-    except OSError as error:
-        raise StorageError(f"Cannot read {place}: {error}") from error
-    if head.startswith(_FOREIGN):
-        raise LogError(f"{place} is not Parquet, Arrow or CSV. Save it as one of those.")
-    kind = next((kind for magic, kind in _MAGIC.items() if head.startswith(magic)), None)
-    if kind is None and place.path.lower().endswith((".parquet", ".arrow", ".feather")):
+        if head.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
+            return Parquet(place) if head.startswith(b"PAR1") else Arrow(place)
+    if head.startswith(b"PK") and name.endswith((".npz", ".xlsx")):
+        return _Arrays(place) if name.endswith(".npz") else Workbook(place, settings)
+    if name.endswith((".parquet", ".arrow", ".feather", ".npz", ".xlsx")):
         raise LogError(f"{place} is empty, damaged, or not what its name says. Write it again.")
-    file = kind(place, size) if kind else Csv(place, size, settings)
-    file.partitioned(relative)
-    if isinstance(file, Csv):
-        file.find_notation(settings)
-    return file
+    if head.startswith(_FOREIGN):
+        raise LogError(f"{place} is in no format that is read. Save it as {_ENDINGS}.")
+    return _JsonLines(place, settings) if re.search(_JSON, name) else Csv(place, settings)
+
+
+class _Arrays(Columns):
+    """NumPy's archive. Its pickled arrays are never loaded."""
+
+    def __init__(self, place: Folder) -> None:
+        with unpacked(place) as stream:
+            super().__init__(np.load(io.BytesIO(stream.read()), allow_pickle=False), str(place))
+
+
+class _JsonLines(Columns):
+    """Not by Arrow's reader, which refuses a file over a field of mixed types, used or not."""
+
+    def __init__(self, place: Folder, settings: Reading) -> None:
+        rows, self._lines = [], []
+        with unpacked(place) as stream:
+            try:
+                for number, line in enumerate(io.TextIOWrapper(stream, settings.encoding), 1):
+                    if line := line.lstrip("\ufeff").strip():
+                        self._lines.append(number)
+                        rows.append({**json.loads(line)})
+            except UnicodeError as error:
+                raise LogError(f"Cannot read {place}: {error}. Name its `encoding`.") from None
+            except (ValueError, TypeError) as error:
+                raise LogError(f"{place}, line {number} is not one JSON object: {error}.") from None
+        names = dict.fromkeys(name for row in rows for name in row)
+        super().__init__({name: [row.get(name) for row in rows] for name in names}, str(place))
+
+    def where(self, row: int) -> str:
+        return f"{self}, line {self._lines[row]}"

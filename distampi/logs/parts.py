@@ -1,11 +1,13 @@
-"""The parts of a log: its files, or one table in memory. Each yields Arrow record batches."""
+"""The parts of a log: its files, or columns in memory. Each yields Arrow record batches."""
 
+import lzma
+import zipfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
-from urllib.parse import unquote
 
+import numpy as np
 import pyarrow as pa
 from pyarrow import fs
 
@@ -13,160 +15,179 @@ from distampi.data.folder import Folder
 from distampi.errors import DistampiError, LogError, StorageError
 from distampi.logs.cells import Notation
 
-#: The rows that are decoded at a time.
-CHUNK = 2**16
-#: The rows of a shard, at most, and of a run of small row groups that are read together.
-SHARD, _RUN = 2**20, 2**14
+#: The rows that are decoded at a time, and those of a run of small row groups read together.
+CHUNK, _RUN = 2**16, 2**14
 
 
 class Part(ABC):
+    name: str
     names: list[str]
     notation = Notation()
-    #: Whether reading it is so slow that a process should do it only once.
-    slow = False
     #: Stretches of rows that can be read without those before them.
     spans: Sequence[Any] = (None,)
-
-    @abstractmethod
-    def batches(self, span: Any, columns: list[str]) -> Iterator[pa.RecordBatch]: ...
-
-    def where(self, row: int) -> str:
-        return f"{self}, row {row} (counting from 0)"
-
-
-class Memory(Part):
-    def __init__(self, table: pa.Table, name: str) -> None:
-        self.table, self.name, self.names = table, name, table.schema.names
+    #: Columns that its path gives, as action=2/ does in a partitioned dataset.
+    constants: Mapping[str, Any] = {}
 
     def __str__(self) -> str:
         return self.name
 
-    def batches(self, span: Any, columns: list[str]) -> Iterator[pa.RecordBatch]:
-        yield from self.table.select(columns).to_batches(CHUNK)
-
-
-class File(Part):
-    """It holds no open handle, so that it can be pickled, and read from several threads."""
-
-    format: str
-
-    def __init__(self, place: Folder, size: int) -> None:
-        self.place, self.size = place, size
-        self.metadata: dict[bytes, bytes] = {}
-        #: Columns that a partitioned dataset writes in its folders' names, as in action=2/.
-        self.constants: dict[str, str] = {}
-
-    def __str__(self) -> str:
-        return str(self.place)
-
-    def partitioned(self, relative: str) -> None:
-        pairs = [folder.split("=", 1) for folder in relative.split("/")[:-1] if "=" in folder]
-        self.constants = {
-            name: unquote(value).replace("__HIVE_DEFAULT_PARTITION__", "")
-            for name, value in pairs
-            if name not in self.names
-        }
-        self.names = [*self.names, *self.constants]
-
-    @contextmanager
-    def explained(self) -> Iterator[None]:
-        try:
-            yield
-        except DistampiError:
-            raise
-        except (FileNotFoundError, PermissionError) as error:
-            raise StorageError(
-                f"Cannot read {self}: {error}. The log must stay in place, where every worker "
-                "can reach it."
-            ) from error
-        except (pa.ArrowException, OSError) as error:
-            raise LogError(
-                f"Cannot read {self} as {self.format}: {error}. Check that it is whole."
-            ) from error
-
-    def stamp(self) -> tuple[int, int]:
-        """Its size and time now."""
-        with self.explained():
-            info = self.place.system.get_file_info(self.place.path)
-            if info.type != fs.FileType.File:
-                raise FileNotFoundError("there is no such file")
-        return info.size, info.mtime_ns
+    def where(self, row: int) -> str:
+        return f"{self}, row {row} (counting from 0)"
 
     @abstractmethod
     def _batches(self, span: Any, columns: list[str]) -> Iterator[pa.RecordBatch]: ...
 
     def batches(self, span: Any, columns: list[str]) -> Iterator[pa.RecordBatch]:
-        with self.explained():
-            for whole in self._batches(span, [c for c in columns if c not in self.constants]):
+        stored = [name for name in columns if name not in self.constants]
+        with explained(self.name):
+            for whole in self._batches(span, stored):
                 for start in range(0, whole.num_rows, CHUNK):
                     batch = whole.slice(start, CHUNK)
-                    for name, value in self.constants.items():
-                        batch = batch.append_column(name, pa.repeat(value, batch.num_rows))
+                    for name in self.constants.keys() & columns:
+                        batch = batch.append_column(
+                            name, pa.repeat(self.constants[name], len(batch))
+                        )
                     yield batch
 
 
-class Parquet(File):
-    format = "Parquet"
-
-    def __init__(self, place: Folder, size: int) -> None:
-        super().__init__(place, size)
-        spans: list[range] = []
-        with self.explained(), self._open() as file:
-            self.names, footer, held = file.schema_arrow.names, file.metadata, _RUN
-            for group in range(footer.num_row_groups):
-                rows = footer.row_group(group).num_rows
-                if held + rows > _RUN or not spans:
-                    spans.append(range(group, group))
-                    held = 0
-                spans[-1], held = range(spans[-1].start, group + 1), held + rows
-        self.spans = spans
-
-    @contextmanager
-    def _open(self) -> Iterator[Any]:
-        from pyarrow import parquet
-
-        with self.place.system.open_input_file(self.place.path) as file:
-            # Without a buffer's size, or with pre_buffer, a row group is loaded whole.
-            size = 2**18 if self.place.is_local else 2**23
-            yield parquet.ParquetFile(file, buffer_size=size, pre_buffer=False)
-
-    def _batches(self, span: range, columns: list[str]) -> Iterator[pa.RecordBatch]:
-        with self._open() as file:
-            yield from file.iter_batches(CHUNK, list(span), columns, use_threads=False)
+@contextmanager
+def explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except DistampiError:
+        raise
+    except (FileNotFoundError, PermissionError) as error:
+        raise StorageError(
+            f"Cannot read {name}: {error}. The log must stay in place, where every worker can "
+            "reach it."
+        ) from error
+    except (pa.ArrowException, OSError, EOFError, lzma.LZMAError, zipfile.BadZipFile) as error:
+        fault = str(error).rstrip(".")
+        raise LogError(f"Cannot read {name}: {fault}. Check that it is whole.") from error
 
 
-class Ipc(File):
-    """Arrow's file format, which is also Feather."""
+class Columns(Part):
+    """A table, a frame or a dict. A column is converted only if it is used."""
 
-    format = "Arrow"
+    def __init__(self, source: Any, name: str) -> None:
+        self.name = name
+        if isinstance(source, Mapping):
+            self._keys = list(source)
+        elif hasattr(source, "reset_index") and hasattr(source, "columns"):  # pandas
+            if source.index.dtype.kind == "M" and source.index.name is None:
+                source = source.rename_axis("datetime")
+            levels = [key for key in source.index.names if key and key not in source.columns]
+            source = source.reset_index(levels) if levels else source
+            self._keys = list(source.columns)
+        else:
+            try:
+                source = pa.RecordBatchReader.from_stream(source).read_all()
+            except (pa.ArrowException, TypeError, ValueError) as error:
+                raise LogError(
+                    f"Cannot read transitions from a {type(source).__name__}: {error} Give a path "
+                    "or a URI, an Arrow table, a data frame, a dict of arrays, or a Minari dataset."
+                ) from None
+            self._keys = source.schema.names
+        self._source, self.names = source, list(map(str, self._keys))
 
-    def __init__(self, place: Folder, size: int) -> None:
-        super().__init__(place, size)
-        with self.explained(), place.system.open_input_file(place.path) as file:
-            reader = pa.ipc.open_file(file)
-            self.names, self.metadata = reader.schema.names, reader.schema.metadata or {}
-            count = reader.num_record_batches
-        step = max(1, count * 2**19 // size)
-        self.spans = [range(start, min(start + step, count)) for start in range(0, count, step)]
-
-    def _batches(self, span: range, columns: list[str]) -> Iterator[pa.RecordBatch]:
-        fields = sorted(self.names.index(name) for name in columns)
-        options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
-        with self.place.system.open_input_file(self.place.path) as file:
-            found = list(map(pa.ipc.open_file(file, options=options).get_batch, span))
-        yield pa.concat_batches(found) if len(found) > 1 else found[0]
-
-
-class IpcStream(File):
-    """Arrow's streaming format, which can be read only from its start."""
-
-    format = "Arrow"
-
-    def __init__(self, place: Folder, size: int) -> None:
-        super().__init__(place, size)
-        with self.explained(), place.system.open_input_file(place.path) as file:
-            self.names = pa.ipc.open_stream(file).schema.names
+    def _array(self, name: str) -> pa.Array:
+        try:
+            values = self._source[self._keys[self.names.index(name)]]
+            if hasattr(values, "__arrow_c_stream__"):
+                return pa.chunked_array(values)
+            if hasattr(values, "__array__") and not isinstance(values, pa.Array):
+                values = np.asanyarray(values)
+                if values.ndim > 1:
+                    width = int(np.prod(values.shape[1:]))
+                    return pa.FixedSizeListArray.from_arrays(pa.array(values.ravel()), width)
+            return pa.array(values, from_pandas=True)
+        except (pa.ArrowException, TypeError, ValueError) as error:
+            raise LogError(
+                f"Cannot read the column {name!r} of {self}: {error}. Give an array with one "
+                "entry per row, all of one type."
+            ) from None
 
     def _batches(self, span: None, columns: list[str]) -> Iterator[pa.RecordBatch]:
-        with self.place.system.open_input_file(self.place.path) as file:
-            yield from (batch.select(columns) for batch in pa.ipc.open_stream(file))
+        arrays = {name: self._array(name) for name in columns}
+        if len(set((lengths := {k: len(v) for k, v in arrays.items()}).values())) > 1:
+            raise LogError(f"The columns differ in length: {lengths}. Give one entry per row.")
+        yield from pa.table(arrays).to_batches()
+
+
+class File(Part):
+    """It holds no open handle, so that it can be pickled, and read from several threads."""
+
+    def __init__(self, place: Folder) -> None:
+        self.place, self.name = place, str(place)
+        self.metadata: dict[bytes, bytes] = {}
+
+    def stamp(self) -> tuple[int, int]:
+        """Its size and time now."""
+        with explained(self.name):
+            info = self.place.system.get_file_info(self.place.path)
+            if info.type != fs.FileType.File:
+                raise FileNotFoundError("there is no such file")
+        return info.size, info.mtime_ns
+
+    def _open(self) -> Any:
+        return self.place.system.open_input_file(self.place.path)
+
+
+@contextmanager
+def unpacked(place: Folder) -> Iterator[Any]:
+    """A file's bytes, decompressed as the end of its name says."""
+    with explained(str(place)), place.system.open_input_stream(place.path) as stream:
+        yield lzma.open(stream) if place.path.endswith(".xz") else stream  # noqa: SIM115
+
+
+class Parquet(File):
+    def __init__(self, place: Folder) -> None:
+        super().__init__(place)
+        with self._open() as file:
+            reader = self._reader(file)
+        self.names, footer, held = reader.schema_arrow.names, reader.metadata, _RUN
+        self.spans: list[list[int]] = []
+        for group in range(footer.num_row_groups):
+            rows = footer.row_group(group).num_rows
+            if held + rows > _RUN or not self.spans:
+                self.spans.append([])
+                held = 0
+            self.spans[-1].append(group)
+            held += rows
+
+    def _reader(self, file: Any) -> Any:
+        from pyarrow import parquet
+
+        # Without a buffer's size, or with pre_buffer, a row group is loaded whole.
+        size = 2**18 if self.place.is_local else 2**23
+        return parquet.ParquetFile(file, buffer_size=size, pre_buffer=False)
+
+    def _batches(self, span: list[int], columns: list[str]) -> Iterator[pa.RecordBatch]:
+        with self._open() as file:
+            yield from self._reader(file).iter_batches(CHUNK, span, columns, use_threads=False)
+
+
+class Arrow(File):
+    """Arrow's file format, which is also Feather; or its stream, which has only one span."""
+
+    def __init__(self, place: Folder) -> None:
+        super().__init__(place)
+        with self._open() as file:
+            if file.read_at(6, 0) == b"ARROW1":
+                count = (reader := pa.ipc.open_file(file)).num_record_batches
+                step = max(1, count * 2**19 // file.size())
+                self.spans = [range(i, min(i + step, count)) for i in range(0, count, step)]
+            else:
+                file.seek(0)
+                reader = pa.ipc.open_stream(file)
+        self.names, self.metadata = reader.schema.names, reader.schema.metadata or {}
+
+    def _batches(self, span: range | None, columns: list[str]) -> Iterator[pa.RecordBatch]:
+        fields = sorted(self.names.index(name) for name in columns)
+        options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
+        with self._open() as file:
+            if span is None:
+                yield from pa.ipc.open_stream(file, options=options)
+            else:
+                found = list(map(pa.ipc.open_file(file, options=options).get_batch, span))
+                yield pa.concat_batches(found) if len(found) > 1 else found[0]

@@ -1,6 +1,7 @@
-"""A record batch as checked arrays, with a place in the log for every fault."""
+"""A log's rows as checked arrays, with a place in the log for every fault."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,14 +11,17 @@ from distampi.batch import ABSENT
 from distampi.errors import LogError
 from distampi.logs import actions, cells, kept
 from distampi.logs.cells import CellError, first
-from distampi.logs.columns import Layout
+from distampi.logs.columns import lay_out_all
 from distampi.logs.parts import Part
 from distampi.logs.settings import Reading
 from distampi.spaces import Array
 
+#: A row's place is its part's number times this, plus its own number within the part.
+PART = 2**40
+
 
 class Rows(NamedTuple):
-    """Consecutive rows of one part, as they were logged. What the log lacks is `ABSENT`."""
+    """Rows as they were logged, with NaN in empty cells. What the log lacks is `ABSENT`."""
 
     states: Array
     actions: Array
@@ -26,135 +30,132 @@ class Rows(NamedTuple):
     terminated: Array
     truncated: Array
     episodes: Array
-    #: Rows with no action and no reward, which give the state after an episode's last step.
-    closing: Array
-    part: Part
-    layout: Layout
-    offset: int
+    #: (n, 1), or (n, 2) for dates such as 01/02/2024: read day first, and read month first.
+    times: Array
+    places: Array
 
-    def head(self) -> "Rows":
-        """A copy of the first row."""
-        fields: list[Any] = [f[:1].copy() if isinstance(f, np.ndarray) else f for f in self]
-        return Rows(*fields)
+    @property
+    def n(self) -> int:
+        return len(self.states)
 
-    def where(self, row: int, column: str | None = None) -> str:
-        return self.part.where(self.offset + row) + (f", column {column!r}" if column else "")
+    @property
+    def flagged(self) -> Array:
+        return self.terminated | self.truncated
+
+    @property
+    def together(self) -> Array:
+        """For each row, whether the next one is of the same episode by name."""
+        same = np.zeros(self.n, bool)
+        same[:-1] = self.episodes[1:] == self.episodes[:-1] if len(self.episodes) else True
+        return same
+
+    def at(self, rows: Array | slice) -> "Rows":
+        return Rows(*(column[rows] if len(column) else ABSENT for column in self))
+
+    @staticmethod
+    def join(chunks: Sequence["Rows"]) -> "Rows":
+        """Always a copy. One column stands for several, as where a chunk has no actions."""
+
+        def joined(*parts: Array) -> Array:
+            widest = max(part.shape[1:] for part in parts)
+            return np.concatenate([np.broadcast_to(part, (len(part), *widest)) for part in parts])
+
+        return Rows(*map(joined, *chunks))
 
 
 class Decoder:
     """It learns the labels and the widths from the first rows, and holds later ones to them."""
 
-    def __init__(self, settings: Reading) -> None:
-        self.settings, self.coder = settings, actions.Coder(settings)
-        self.widths = {"reward": 1}
-        #: Whether an action is written as a list, or in numbered columns.
-        self.vector = False
+    def __init__(self, parts: Sequence[Part], settings: Reading) -> None:
+        self.parts, self.settings, self.coder = parts, settings, actions.Coder(settings)
+        self.layouts = lay_out_all(parts, settings)
+        self.layout, self._widths = self.layouts[0], {"reward": 1}
 
-    def rows(self, part: Part, layout: Layout, span: Any, offset: int = 0) -> Iterator[Rows]:
-        for batch in part.batches(span, layout.names):
-            if batch.num_rows:
-                yield _Decoding(self, batch, part, layout, offset).rows()
-                offset += batch.num_rows
+    def fault(self, place: int, fault: str, role: str | None = None) -> LogError:
+        index, row = divmod(int(place), PART)
+        column = f", column {getattr(self.layouts[index], role)[0]!r}" if role else ":"
+        return LogError(f"{self.parts[index].where(row)}{column} {fault}")
 
+    def rows(self, place: int, span: Any) -> Iterator[Rows]:
+        """Those of one span of a part, from the place of its first."""
+        for batch in self.parts[place // PART].batches(span, self.layouts[place // PART].names):
+            yield self._decode(batch, place)
+            place += len(batch)
 
-class _Decoding:
-    def __init__(
-        self, decoder: Decoder, batch: pa.RecordBatch, part: Part, layout: Layout, offset: int
-    ) -> None:
-        self.decoder, self.batch, self.part, self.layout = decoder, batch, part, layout
-        self.offset, self.closing = offset, np.zeros(batch.num_rows, bool)
+    def _decode(self, batch: pa.RecordBatch, place: int) -> Rows:
+        index, offset = divmod(place, PART)
+        part, layout, settings = self.parts[index], self.layouts[index], self.settings
 
-    def fault(self, name: str, row: int, fault: str) -> LogError:
-        return LogError(f"{self.part.where(self.offset + row)}, column {name!r} {fault}")
+        def fault(name: str, row: int, text: str) -> LogError:
+            return LogError(f"{part.where(offset + row)}, column {name!r} {text}")
 
-    def read(self, role: str, convert: Callable[..., Array], *args: Any) -> list[Array]:
-        found = []
-        for name in getattr(self.layout, role):
-            try:
-                found.append(convert(self.batch.column(name), *args))
-            except CellError as error:
-                raise self.fault(name, error.row, error.fault) from None
-            except pa.ArrowException as error:
-                fault = f"cannot be read as the {role}: {error}. Convert it to numbers or text."
-                raise LogError(f"{self.part}, column {name!r} {fault}") from None
-        return found
+        def read(role: str, convert: Callable[[pa.Array], Array]) -> list[Array]:
+            found = []
+            for name in getattr(layout, role):
+                try:
+                    found.append(convert(batch.column(name)))
+                except CellError as error:
+                    raise fault(name, error.row, error.fault) from None
+                except pa.ArrowException as error:
+                    text = f"cannot be read as the {role}: {error}. Convert it to numbers or text."
+                    raise LogError(f"{part}, column {name!r} {text}") from None
+            return found
 
-    def require(self, role: str, columns: list[Array], on_closing: bool) -> None:
-        """Refuse empty cells, NaN and infinity."""
-        for name, values in zip(getattr(self.layout, role), columns, strict=True):
-            if values.dtype == bool or (good := np.isfinite(values)).all():
-                continue
-            good = good.reshape(len(good), -1)
-            if (row := first(~good if on_closing else ~good & ~self.closing[:, None])) is not None:
-                cell = self.batch.column(name)[row].as_py()
-                shown = "is empty or NaN" if cell is None else f"holds {cell!r}"
-                shown = shown if str(cell).strip() else "is empty"
-                raise self.fault(name, row, f"{shown}. Fill in a finite value, or remove the row.")
-
-    def stack(self, role: str, columns: list[Array], on_closing: bool = True) -> Array:
-        if not columns:
-            return ABSENT
-        self.require(role, columns, on_closing)
-        values = np.column_stack(columns)
-        if on_closing or not self.closing.all():
-            width = self.decoder.widths.setdefault(role.removeprefix("next_"), values.shape[1])
-            if values.shape[1] != width:
-                raise self.fault(
-                    getattr(self.layout, role)[-1],
+        def filled(role: str, columns: list[Array], excused: Array) -> Array:
+            """Side by side. Only the `excused` rows may have empty cells, NaN or infinity."""
+            for name, values in zip(getattr(layout, role), columns, strict=True):
+                if values.dtype == bool or (good := np.isfinite(values)).all():
+                    continue
+                if (row := first(~good.reshape(len(good), -1) & ~excused[:, None])) is not None:
+                    cell = batch.column(name)[row].as_py()
+                    shown = "is empty or NaN" if cell is None else f"holds {cell!r}"
+                    shown = shown if str(cell).strip() else "is empty"
+                    raise fault(name, row, f"{shown}. Fill in a finite value, or remove the row.")
+            values = np.column_stack(columns) if columns[1:] else columns[0].reshape(len(batch), -1)
+            kind = role.removeprefix("next_")
+            if excused.all():  # empty lists do not show their width
+                return np.full((len(batch), self._widths.get(kind, 1)), values[:, :1])
+            if values.shape[1] != (width := self._widths.setdefault(kind, values.shape[1])):
+                raise fault(
+                    name,
                     0,
                     f"makes a {role} of {values.shape[1]} numbers, where {width} are expected. "
                     "Give every file and row the same columns, and next states like the states.",
                 )
-        return values
+            return values
 
-    def flag(self, role: str) -> Array:
-        if role == "terminated" and kept.is_block(self.part):
-            gamma, notation = self.decoder.settings.discount, self.part.notation
-            (ended,) = self.read(
-                role, lambda c: kept.terminations(cells.numbers(c, notation), gamma)
-            )
-            return ended
-        columns = self.read(role, cells.flags)
-        self.require(role, columns, on_closing=False)
-        return columns[0] == 1 if columns else np.zeros_like(self.closing)
+        def flag(role: str, convert: Callable[[pa.Array], Array] = cells.flags) -> Array:
+            columns = read(role, convert)
+            return filled(role, columns, closing)[:, 0] == 1 if columns else none
 
-    def rows(self) -> Rows:
-        decoder, layout, notation = self.decoder, self.layout, self.part.notation
-        states = self.stack("state", self.read("state", cells.numbers, notation))
-        several = len(layout.action) > 1
-        chosen = self.read("action", cells.numbers if several else decoder.coder, notation)
-        paid = self.read("reward", cells.numbers, notation)
-        if not layout.next_state and np.isnan(paid[0]).any():
-            self.closing = np.isnan(np.column_stack([*chosen, *paid])).all(axis=1)
-        decoder.vector |= chosen[0].ndim > 1 or layout.action[0].rstrip("] ").endswith("0")
-        taken = self.stack("action", chosen, on_closing=False)
-        if not self.closing.all():
-            settings = decoder.settings
-            try:
+        numbers, none = partial(cells.numbers, notation=part.notation), np.zeros(len(batch), bool)
+        states = filled("state", read("state", numbers), none)
+        coded = numbers if len(layout.action) > 1 else partial(self.coder, notation=part.notation)
+        chosen, paid = read("action", coded), read("reward", numbers)
+        # A row with no action and no reward gives the state after an episode's last step.
+        closing = none if layout.next_state else _empty([*paid, *chosen])
+        taken, following = filled("action", chosen, closing), read("next_state", numbers)
+        try:
+            if not closing.all():
                 actions.check(taken, "discrete" if settings.labels else settings.space)
-            except CellError as error:
-                raise self.fault(", ".join(layout.action), error.row, error.fault) from None
+        except CellError as error:
+            raise fault(", ".join(layout.action), error.row, error.fault) from None
+        ended = partial(kept.terminations, gamma=settings.discount) if kept.is_block(part) else None
         return Rows(
             states,
             taken,
-            self.stack("reward", paid, on_closing=False)[:, 0],
-            self.stack("next_state", self.read("next_state", cells.numbers, notation)),
-            self.flag("terminated"),
-            self.flag("truncated"),
-            next(iter(self.read("episode", _identifiers)), ABSENT),
-            self.closing,
-            self.part,
-            layout,
-            self.offset,
+            filled("reward", paid, closing)[:, 0],
+            filled("next_state", following, _empty(following)) if following else ABSENT,
+            flag("terminated", ended or cells.flags),
+            flag("truncated"),
+            next(iter(read("episode", cells.identifiers)), ABSENT),
+            next(iter(read("time", partial(cells.times, notation=part.notation))), ABSENT),
+            np.arange(place, place + len(batch)),
         )
 
 
-def _identifiers(column: pa.Array) -> Array:
-    column = cells.simple(column)
-    if pa.types.is_nested(column.type):
-        raise CellError(0, f"has the type {column.type}. Name an episode by one number or word.")
-    if column.type == pa.string():
-        column = cells.text(column, cells.MISSING)
-    if (row := first(column.is_null(nan_is_null=True).to_numpy(zero_copy_only=False))) is not None:
-        raise CellError(row, "is empty or NaN. Name the episode in every row.")
-    return column.to_numpy(zero_copy_only=False)
+def _empty(columns: list[Array]) -> Array:
+    """The rows in which all these are NaN."""
+    if not np.isnan(columns[0]).any():
+        return np.zeros(len(columns[0]), bool)
+    return np.isnan(np.column_stack(columns)).all(axis=1)

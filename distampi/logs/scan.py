@@ -1,99 +1,140 @@
 """The one pass that checks every row of a log, and gathers what the solver must know."""
 
 import zlib
+from collections import deque
 from collections.abc import Iterator, Sequence
-from itertools import chain, pairwise
+from itertools import chain, islice
 
-from distampi.errors import LogError
-from distampi.logs import shelf
-from distampi.logs.columns import Layout, lay_out
-from distampi.logs.episodes import Chunk, Linker, Together, stray_row
-from distampi.logs.inference import Survey
-from distampi.logs.parts import File, Part
-from distampi.logs.pieces import NO_SUMS, Piece, summed
-from distampi.logs.rows import Decoder, Rows
-from distampi.logs.sampling import Sampler
+import numpy as np
+
+from distampi import machine
+from distampi.batch import Batch
+from distampi.errors import LogError, TooLargeError
+from distampi.logs import order, streaming
+from distampi.logs.episodes import link
+from distampi.logs.habits import habits_of
+from distampi.logs.parts import CHUNK, File, Part
+from distampi.logs.rows import PART, Decoder, Rows
 from distampi.logs.settings import Reading
+from distampi.logs.streaming import Piece, Streamed, windows
+from distampi.logs.survey import Survey
 from distampi.logs.transitions import Transitions
 
-#: CSV files up to this many bytes in all travel as arrays, and are never parsed again.
-CARRIED = 2**24
-
-
-def _layouts(parts: Sequence[Part], settings: Reading) -> list[Layout]:
-    headers = {tuple(part.names): part for part in reversed(parts)}
-    known = {names: lay_out(names, settings, str(part)) for names, part in headers.items()}
-    layouts = [known[tuple(part.names)] for part in parts]
-    for part, layout in zip(parts, layouts, strict=True):
-        for role, ours, theirs in zip(Layout._fields, layouts[0], layout, strict=True):
-            if bool(ours) != bool(theirs):
-                having, lacking = (parts[0], part) if ours else (part, parts[0])
-                raise LogError(
-                    f"{lacking} has no column {(ours or theirs)[0]!r}, but {having} has. Give all "
-                    f"files the same columns, or pass {role}=False."
-                )
-    return layouts
-
-
-def _stream(
-    parts: Sequence[Part], layouts: list[Layout], decoder: Decoder
-) -> Iterator[tuple[Piece, Rows]]:
-    for part, layout in zip(parts, layouts, strict=True):
-        offset = 0
-        for span in part.spans:
-            piece = Piece(part, layout, span)
-            for rows in decoder.rows(part, layout, span, offset):
-                offset += len(rows.states)
-                yield piece, rows
+#: Files that decode to no more bytes than this stay in memory.
+MEMORY = 2**27
+#: The episodes of a larger log that are watched, to see that each one's rows stand together.
+_WATCHED = 2**18
 
 
 def scan(name: str, parts: Sequence[Part], settings: Reading) -> Transitions:
-    layouts, files = _layouts(parts, settings), [p for p in parts if isinstance(p, File)]
-    carried = all(file.slow for file in files) and sum(file.size for file in files) <= CARRIED
-    decoder, link, together = Decoder(settings), Linker(settings), Together()
-    survey, sampler, sums, size = Survey(), Sampler(), NO_SUMS, 0
-    pieces: list[Piece] = []
-    chunks: list[Chunk] = []
-    for current, ahead in pairwise(chain(_stream(parts, layouts, decoder), [None])):
-        assert current is not None
-        (piece, rows), following = current, ahead[1].head() if ahead else None
-        if not pieces and rows.closing[0]:
-            raise stray_row(rows, 0)
-        if not pieces or piece is not pieces[-1]:
-            piece.episode, piece.before = link.episode, sums
-            pieces.append(piece)
-        together.add(rows)
-        if (chunk := link(rows, following)).n:
-            survey.add(chunk)
-            sampler.add(chunk)
-            sums, size = summed(sums, chunk), size + sum(column.nbytes for column in chunk)
-            chunks += [chunk] * carried
-        piece.n, piece.after, piece.following = piece.n + chunk.n, sums, following
-    if not survey.n:
+    decoder, spans = Decoder(parts, settings), dict[int, object]()
+    chunks, found = _chunks(decoder, spans), None
+    held, whole = _hold(chunks, MEMORY if isinstance(parts[0], File) else np.inf)
+    if not whole and not (found := _stream(held, chunks, spans, decoder)):
+        held, whole = _hold(_chunks(decoder, {}), room := machine.free_memory() / 5)
+        if not whole:
+            raise TooLargeError(
+                f"The rows of {name} are not in order, and only {machine.size(room)} of them can "
+                "be sorted here. Write them by episode and then by time, or add next states."
+            )
+    survey, rows, ordered = found or (_load(held, decoder) if held else (Survey(), None, False))
+    if not survey.n or rows is None:
         raise LogError(f"There are no transitions in {name}. A log needs at least one.")
-
-    layout = layouts[0]
-    if layout.episode or not layout.next_state:
-        episodic = together.holds
-    else:  # flags alone mark episodes only if most rows lead to the row after them
-        episodic = bool(layout.truncated) and link.episode <= survey.n / 2
-    small = size <= shelf.MEMORY
-    store = (
-        Chunk.join(chunks) if carried else shelf.Shelf([p for p in pieces if p.n], decoder, small)
-    )
-    words = zlib.crc32(repr(list(decoder.coder.words)).encode())
-    checks = (*sums[:-1], sums[-1] if episodic else 0, words)
+    layout, domain = decoder.layout, survey.domain(decoder, name)
+    if layout.next_state and not layout.episode:  # most rows must then follow from another
+        several = bool(layout.truncated) or survey.episodes > 1
+        ordered &= several and 0 < survey.episodes <= survey.n / 2
+    count = max(min(32, survey.n // 2048), -(-survey.n // streaming.SHARD))
+    checks = (*survey.sums, zlib.crc32(repr(list(decoder.coder.words)).encode()))
     return Transitions(
         name=name,
-        domain=survey.domain(decoder, name),
+        domain=domain,
+        names=layout.state if len(layout.state) == domain.states.dim else None,
         reward_bounds=(float(survey.rewards.low[0]), float(survey.rewards.high[0])),
         endings=survey.endings,
-        dropped=link.dropped,
-        episodic=episodic,
+        dropped=survey.dropped,
         # In halves, because fingerprints are compared to only six digits.
         fingerprint=[float(half) for check in checks for half in divmod(check, 2**16)],
-        _bounds=shelf.cut(survey.n, None if small else getattr(store, "edges", None)),
-        _rows=store,
+        starts=survey.starts.result()[0] if ordered and survey.episodes else None,
+        _bounds=np.arange(count + 1) * survey.n // count if whole else rows.bounds(),  # type: ignore[union-attr]
+        _rows=rows,
+        _sample=Batch(*survey.sample.result()),
         _coder=decoder.coder,
-        _drawn=sampler.result(episodic),
+        _rescale=settings.rescale,
     )
+
+
+def _chunks(decoder: Decoder, spans: dict[int, object]) -> Iterator[Rows]:
+    """All the rows. On the way it notes each span under the place of its first row."""
+    for index, part in enumerate(decoder.parts):
+        place = index * PART
+        for span in part.spans:
+            spans[place] = span
+            for rows in decoder.rows(place, span):
+                place += rows.n
+                yield rows
+
+
+def _hold(chunks: Iterator[Rows], room: float) -> tuple[deque[Rows], bool]:
+    """As many as there is room for, and whether those are all."""
+    held = deque[Rows]()
+    for rows in chunks:
+        held.append(rows)
+        if (room := room - sum(column.nbytes for column in rows)) < 0:
+            return held, False
+    return held, True
+
+
+def _load(held: deque[Rows], decoder: Decoder) -> tuple[Survey, Batch, bool]:
+    """The survey, the transitions, and whether the first states of their episodes are known."""
+    rows = Rows.join(held)
+    held.clear()
+    rows = rows if decoder.layout.next_state else order.in_order(rows, decoder)
+    habits, survey = habits_of(rows, decoder), Survey()
+    linked = link(rows, slice(0, rows.n), habits, decoder)
+    for start in range(0, linked.batch.n, CHUNK):  # in pieces that fit the cache
+        survey.add(linked._replace(batch=linked.batch.at(slice(start, start + CHUNK))))
+        linked = linked._replace(starts=linked.starts[:0], dropped=0)
+    if not decoder.layout.next_state or habits.scattered or order.clock(rows, decoder) is not None:
+        return survey, linked.batch, True
+    together = (
+        not len(rows.episodes) or order.comeback(rows.at(order.last_rows(rows)), False) is None
+    )
+    return survey, linked.batch, together
+
+
+def _stream(
+    held: deque[Rows], rest: Iterator[Rows], spans: dict[int, object], decoder: Decoder
+) -> tuple[Survey, Streamed, bool] | None:
+    """Like `_load`, one chunk at a time. None if the rows must be sorted first."""
+    chaining, timed = not decoder.layout.next_state, False
+    head = Rows.join(list(islice(held, max(1, 4 * CHUNK // held[0].n))))
+    if chaining and order.in_order(head, decoder) is not head:
+        return None
+    habits, survey, ordered = habits_of(head, decoder), Survey(), True
+    pieces: list[Piece] = []
+    lasts: list[Rows] = []
+    watched, first = 0, (held.popleft() for _ in range(len(held)))
+    for rows, own in windows(chain(first, rest), [], []):
+        if (place := int(rows.places[own.start])) in spans:
+            file = decoder.parts[place // PART]
+            assert isinstance(file, File)
+            context = [rows.at(np.arange(own.start))] * bool(own.start), list[Rows]()
+            pieces.append(Piece(place, spans[place], file.stamp(), context, (survey.sums,) * 2))
+        times = order.clock(rows, decoder)
+        timed, ordered = timed or times is not None, ordered and not order.goes_back(rows, times)
+        if chaining and not ordered:
+            return None
+        if decoder.layout.episode and watched < _WATCHED:
+            at = order.last_rows(rows)
+            lasts.append(rows.at(at[(own.start <= at) & (at < own.stop)]))
+            watched += lasts[-1].n
+        survey.add(linked := link(rows, own, habits, decoder))
+        piece, after = pieces[-1], [rows.at(np.arange(own.stop, rows.n))] * (rows.n > own.stop)
+        piece.n, piece.sums = piece.n + linked.batch.n, (piece.sums[0], survey.sums)
+        piece.context = piece.context[0], after
+    ordered &= not lasts or order.comeback(Rows.join(lasts), timed) is None
+    if chaining and not ordered:
+        return None
+    rows_ = Streamed([piece for piece in pieces if piece.n], habits, decoder)
+    return survey, rows_, ordered and not habits.scattered

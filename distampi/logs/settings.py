@@ -54,12 +54,17 @@ class Reading(Spec):
     state: Names | None = None
     action: Names | None = None
     reward: str | None = None
-    #: For these four, False says that the log has no such column.
+    #: For these five, False says that the log has no such column.
     next_state: Names | Literal[False] | None = None
     terminated: str | Literal[False] | None = None
     truncated: str | Literal[False] | None = None
     episode: str | Literal[False] | None = None
-    #: What to do with an episode's last row if it neither terminates nor has a next state.
+    time: str | Literal[False] | None = None
+    #: How a vector environment logged its resets, if one did. Left out, the rows show it.
+    autoreset: Literal["next_step", "same_step", False] | None = None
+    #: Whether the solver may spread out an axis whose states crowd into a small part of the box.
+    rescale: bool = True
+    #: What to do with a step that neither terminates nor has a next state.
     unfinished: Literal["refuse", "drop"] = "refuse"
     #: What the log holds for action 0, action 1, and so on.
     labels: Annotated[tuple[Label, ...] | None, FROM_NUMPY] = None

@@ -1,16 +1,15 @@
 """A log that has been checked, served in shards."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from distampi.batch import Batch
+from distampi.data.scale import Scale
 from distampi.logs.actions import Coder
-from distampi.logs.episodes import Chunk
-from distampi.logs.sampling import Sampler
 from distampi.logs.settings import Label
-from distampi.logs.shelf import Shelf
+from distampi.logs.streaming import Streamed
 from distampi.spaces import Array, Domain
 
 
@@ -20,27 +19,27 @@ class Transitions:
 
     name: str
     domain: Domain
+    #: The column that each axis of the state came from, if each has its own.
+    names: tuple[str, ...] | None
     #: The lowest and the highest reward.
     reward_bounds: tuple[float, float]
-    #: The transitions that terminate.
+    #: The transitions that terminate, and the steps left out by unfinished="drop".
     endings: int
-    #: The steps left out by unfinished="drop".
     dropped: int
-    #: Whether the rows are episodes in order.
-    episodic: bool
     #: The same for the same transitions in any format, and different for any others.
     fingerprint: list[float]
+    #: The first states of up to 16,384 episodes, if the rows are episodes.
+    starts: Array | None
     _bounds: Array
-    _rows: Chunk | Shelf
+    _rows: Batch | Streamed
+    _sample: Batch
     _coder: Coder
-    _drawn: tuple[Chunk, Array | None] | None = None
+    _rescale: bool
+    #: The map that the states are served through. Only a `rescaled` log has one.
+    scale: Scale | None = None
 
     def __repr__(self) -> str:
         return f"Transitions({self.n:,} from {self.name}, {self.domain})"
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Without the sample. Few workers need it, and they can draw the same again."""
-        return self.__dict__ | {"_drawn": None}
 
     @property
     def n(self) -> int:
@@ -52,37 +51,41 @@ class Transitions:
         return self._coder.labels
 
     @property
+    def episodic(self) -> bool:
+        return self.starts is not None
+
+    @property
     def shard_sizes(self) -> Array:
         return np.diff(self._bounds)
 
+    @property
+    def rescaled(self) -> "Transitions":
+        """The log as the solver takes it: with its crowded axes spread out over the same box."""
+        return self._rescaled or self
+
+    @cached_property
+    def _rescaled(self) -> "Transitions | None":
+        if not (
+            scale := self._rescale and Scale.spreading(self._sample.states, self.domain.states)
+        ):
+            return None
+        starts = None if self.starts is None else scale(self.starts)
+        return replace(self, starts=starts, _rescale=False, scale=scale)
+
     def read(self, shard: int) -> Batch:
         """One shard, in arrays that are the caller's own."""
-        return self._batch(self._chunk(shard))
+        if not 0 <= shard < len(self._bounds) - 1:
+            raise IndexError(f"There are {len(self._bounds) - 1} shards; got {shard}.")
+        batch = self._rows.at(slice(self._bounds[shard], self._bounds[shard + 1]))
+        return self._serve(
+            Batch(*map(np.copy, batch[:5])) if isinstance(self._rows, Batch) else batch
+        )
 
     @property
     def sample(self) -> Batch:
         """Up to 131,072 rows, drawn uniformly and in random order. Every call gives the same."""
-        return self._batch(self._draw()[0])
+        return self._serve(self._sample)
 
-    @property
-    def starts(self) -> Array | None:
-        """The first states of up to 16,384 episodes, if the rows are episodes."""
-        return self._draw()[1]
-
-    def _chunk(self, shard: int) -> Chunk:
-        if not 0 <= shard < len(self._bounds) - 1:
-            raise IndexError(f"There are {len(self._bounds) - 1} shards; got {shard}.")
-        chunk = self._rows.at(slice(self._bounds[shard], self._bounds[shard + 1]))
-        return chunk if isinstance(self._rows, Shelf) else Chunk.join([chunk])
-
-    def _batch(self, chunk: Chunk) -> Batch:
-        actions = self._coder.finish(chunk.actions, self.domain.actions)
-        return Batch(chunk.states, actions, chunk.rewards, chunk.discounts, chunk.next_states)
-
-    def _draw(self) -> tuple[Chunk, Array | None]:
-        if self._drawn is None:
-            sampler = Sampler()
-            for shard in range(len(self._bounds) - 1):
-                sampler.add(self._chunk(shard))
-            self._drawn = sampler.result(self.episodic)
-        return self._drawn
+    def _serve(self, batch: Batch) -> Batch:
+        batch = Batch(batch[0], self._coder.finish(batch.actions, self.domain.actions), *batch[2:5])
+        return self.scale.batch(batch) if self.scale else batch

@@ -1,11 +1,14 @@
 """Try a simulator on a few states before a run, so that its faults show at once."""
 
+import hashlib
 import warnings
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from distampi.errors import ProblemError
+from distampi.problems import noise
 from distampi.problems.protocol import Problem, Simulator
 from distampi.spaces import Array
 
@@ -16,24 +19,70 @@ _STATES = 61
 class Trial(NamedTuple):
     """What a problem did on fixed states with a fixed seed."""
 
-    #: Whether it did the same twice. If not, it has a source of randomness besides `rng`.
+    #: Whether `rng` is its only source of randomness.
     repeatable: bool
     #: The numbers that it returned. They tell one problem from another when a run resumes.
     fingerprint: list[float]
 
 
-def check(problem: Problem) -> Trial:
+def check(problem: Problem | Simulator) -> Trial:
     """Call each of the problem's methods, and raise a `ProblemError` on an unusable answer."""
-    simulator = Simulator(problem)
-    first, second = _try(simulator), _try(simulator)
+    simulator = problem if isinstance(problem, Simulator) else Simulator(problem)
+    first, second = _twice(simulator)
     if np.array_equal(first, second):
-        return Trial(True, first.tolist())
+        _refuse_fixed_noise(simulator)
+        return Trial(not simulator.reseeds, first.tolist())
     warnings.warn(
         f"{simulator.name} gave two answers for one seed, so this run cannot be repeated exactly "
         "and simulates on one thread per process. Draw all random numbers from `rng`.",
         stacklevel=3,
     )
     return Trial(False, [])
+
+
+def _twice(simulator: Simulator) -> tuple[Array, Array]:
+    """Two trials. If the problem draws from generators of its own, they get seeded."""
+    first, before, second = _try(simulator), noise.positions(simulator.generators), _try(simulator)
+    if noise.positions(simulator.generators) == before:
+        return first, second
+    simulator.reseeds = True
+    return _try(simulator), _try(simulator)
+
+
+def _differ(first: Array, second: Array) -> bool:
+    return not np.allclose(first, second, 1e-6, 1e-9 * np.abs(first).max())
+
+
+def _refuse_fixed_noise(simulator: Simulator) -> None:
+    """A generator that `step` seeds for itself gives every block of samples the same noise."""
+    states = simulator.states(1, rng := np.random.default_rng(0))
+    pairs = [np.repeat(x, _STATES, axis=0) for x in (states, simulator.actions(states, rng))]
+    first, second = (np.column_stack(simulator.step(pairs[0], pairs[1], rng)[:3]) for _ in range(2))
+    if (
+        np.array_equal(first, second)
+        and len(np.unique(first, axis=0)) > 2
+        and _differ(first, first[:1])
+    ):
+        raise ProblemError(
+            f"{simulator.name}.step gives the same noise on every call, so more samples would add "
+            "nothing. Do not seed a generator in it: draw all random numbers from `rng`."
+        )
+
+
+def hidden_noise(problem: Problem) -> str | None:
+    """A digest of the first numbers from a source of randomness that cannot be seeded, if any."""
+    first, second = _twice(Simulator(problem))
+    return hashlib.sha256(first.tobytes()).hexdigest() if _differ(first, second) else None
+
+
+def refuse_repeats(noises: Sequence[str]) -> None:
+    """Takes the `hidden_noise` of a problem's copies in several workers."""
+    if len(set(noises)) < len(noises):
+        raise ProblemError(
+            "The simulator has a source of randomness that cannot be seeded, and it gives the same "
+            "numbers on each of Ray's workers. Draw from `rng`, or seed your generator from it at "
+            "the start of `step`; or run in this process with da.Local()."
+        )
 
 
 def _try(simulator: Simulator) -> Array:

@@ -1,5 +1,7 @@
 """What a problem is, and a wrapper that checks everything that one returns."""
 
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -7,6 +9,7 @@ import numpy as np
 from distampi.batch import Tally
 from distampi.compiling import compiled, reads
 from distampi.errors import ProblemError
+from distampi.problems import noise
 from distampi.spaces import Array, Box, Discrete, Domain
 
 
@@ -101,6 +104,9 @@ def tally_of(box: Box, following: Array, rewards: Array, terminated: Array) -> T
 class Simulator:
     """A user's problem, with the optional methods filled in and every answer checked."""
 
+    #: Whether the problem draws from other generators, which `rng` then seeds. `check` sets it.
+    reseeds = False
+
     def __init__(self, problem: Any) -> None:
         self.problem, self.name = problem, getattr(problem, "__name__", type(problem).__name__)
         if isinstance(problem, type):
@@ -125,6 +131,17 @@ class Simulator:
                 "action into what is allowed, for example as a share of the limit."
             )
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy finds its own generators."""
+        return {name: value for name, value in vars(self).items() if name != "generators"}
+
+    @cached_property
+    def generators(self) -> list[Any]:
+        return noise.generators_of(self.problem)
+
+    def _drawing(self, rng: np.random.Generator) -> AbstractContextManager[None]:
+        return noise.seeded_by(rng, self.generators) if self.reseeds else nullcontext()
+
     def has(self, method: str) -> bool:
         return callable(getattr(self.problem, method, None))
 
@@ -133,7 +150,8 @@ class Simulator:
         box = self.domain.states
         if not self.has(method):
             return box.sample(n, rng)
-        drawn = getattr(self.problem, method)(n, rng)
+        with self._drawing(rng):
+            drawn = getattr(self.problem, method)(n, rng)
         return checked(drawn, (n, box.dim), f"{self.name}.{method}", "states")
 
     def actions(self, states: Array, rng: np.random.Generator) -> Array:
@@ -163,7 +181,8 @@ class Simulator:
     ) -> tuple[Array, Array, Array, Tally]:
         """The problem's step, on copies, which it is free to overwrite."""
         who, n = f"{self.name}.step", len(states)
-        answer = self.problem.step(states.copy(), actions.copy(), rng)
+        with self._drawing(rng):
+            answer = self.problem.step(states.copy(), actions.copy(), rng)
         if not isinstance(answer, tuple | list) or len(answer) != 3:
             got = f"{len(answer)} values" if isinstance(answer, tuple) else type(answer).__name__
             raise ProblemError(f"{who} returned {got}. Return (next_states, rewards, terminated).")

@@ -12,10 +12,11 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba.core import cgutils
 
-VECTOR_BYTES = 64 if binding.get_host_cpu_features().get("avx512f") else 32
+from distampi.compiling import VECTOR_BYTES as VECTOR_BYTES
+
 _FLAGS = ("contract", "nnan", "ninf", "nsz", "arcp")  # not "reassoc": exp relies on rounding
 _INDEX = ir.IntType(32)
 

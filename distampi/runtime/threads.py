@@ -3,12 +3,14 @@
 It is the whole pool when there is no cluster, and the inside of each Ray actor when there is one.
 """
 
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
+from queue import SimpleQueue
 from typing import Any, Self
 
 from distampi import machine
@@ -19,6 +21,36 @@ from distampi.rkhs.devices import Device
 from distampi.rkhs.shelf import Shelf
 from distampi.runtime.pool import Order, add
 from distampi.runtime.store import Store
+
+#: How long an interrupted run waits for its threads to finish the blocks that they are on.
+_GRACE_SECONDS = 2.0
+
+
+class _Helper:
+    """One daemon thread. Python would wait at its exit for an executor's, even if it hangs."""
+
+    def __init__(self) -> None:
+        self._jobs = SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]()
+        self._thread = threading.Thread(target=self._serve, name="distampi", daemon=True)
+
+    def submit(self, job: Callable[[], Any]) -> Future[Any]:
+        if self._thread.ident is None:
+            self._thread.start()
+        self._jobs.put((future := Future[Any](), job))
+        return future
+
+    def _serve(self) -> None:
+        while entry := self._jobs.get():
+            try:
+                entry[0].set_result(entry[1]())
+            except BaseException as error:
+                entry[0].set_exception(error)
+            del entry  # or it would hold the last result until the next job
+
+    def stop(self, deadline: float) -> None:
+        self._jobs.put(None)
+        if self._thread.is_alive():
+            self._thread.join(max(deadline - time.monotonic(), 0))
 
 
 class ThreadPool:
@@ -35,18 +67,19 @@ class ThreadPool:
         self.store, self._key = Store(budget, spill, Shelf(gpu.room) if gpu else None), 0
         self._source = source
         self._copies = [source.fork() for _ in range(self.threads - 1)]
-        self._helpers = [ThreadPoolExecutor(1, "distampi") for _ in self._copies]
+        self._helpers = [_Helper() for _ in self._copies]
         self._exits = ExitStack()
 
     def __enter__(self) -> Self:
         self._exits.enter_context(machine.blas_threads(1))
         self._exits.callback(self.store.clear)
-        for helper in self._helpers:
-            self._exits.enter_context(helper)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._exits.close()
+        with self._exits:
+            deadline = time.monotonic() + _GRACE_SECONDS
+            for helper in self._helpers:
+                helper.stop(deadline)
 
     def capacity(self) -> int:
         return sum(self.store.capacity())
@@ -75,11 +108,13 @@ class ThreadPool:
                 for _ in queue:  # after an error or Ctrl-C, leave the others nothing to do
                     pass
 
-        futures = [helper.submit(work, source) for helper, source in helpers]
+        futures = [helper.submit(partial(work, source)) for helper, source in helpers]
         try:
             total = work(self._source)
-        finally:
+        except Exception:  # but not after Ctrl-C
             wait(futures)
+            raise
+        wait(futures)
         return reduce(add, (future.result() for future in futures), total)
 
     def _holds(self, order: Order, blocks: Iterable[int]) -> bool:

@@ -25,6 +25,8 @@ logger = logging.getLogger("distampi")
 BEAT_SECONDS = 2.0
 #: How long a file from another machine must stay unchanged to count as dead.
 SILENCE_SECONDS = 12.0
+#: This process's own claims that it gave up, but that the store would not let it delete.
+_ABANDONED: set[str] = set()
 
 
 def _machine() -> str:
@@ -55,7 +57,7 @@ class Lease:
     """Holds the folder inside a `with` block. If it is refused, it has written nothing."""
 
     def __init__(self, folder: Folder) -> None:
-        self._run, self._folder = folder, folder / "alive"
+        self._run, self._folder = folder, folder.impatient() / "alive"
         self._name = f"{uuid.uuid4().hex}.json"
         self._stop = threading.Event()
         self._heart = threading.Thread(target=self._keep_beating, daemon=True)
@@ -63,15 +65,15 @@ class Lease:
         self._claim = Claim(socket.gethostname(), _machine(), os.getpid(), started)
 
     def _others(self) -> dict[str, Claim]:
-        claims = {}
-        for name in self._folder.names():
+        claims, folder = {}, self._run / "alive"
+        for name in folder.names():
             if name != self._name and name.endswith(".json"):
                 try:
-                    claims[name] = Claim(**json.loads(self._folder.read(name)))
+                    claims[name] = Claim(**json.loads(folder.read(name)))
                 except (TypeError, ValueError):
                     pass  # not a claim
                 except StorageError:
-                    if self._folder.has(name):  # otherwise its run has just ended
+                    if folder.has(name):  # otherwise its run has just ended
                         raise
         return claims
 
@@ -87,7 +89,7 @@ class Lease:
         for name, claim in others.items():
             if claim.machine != self._claim.machine:
                 remote[name] = claim
-            elif claim.runs_here():
+            elif name not in _ABANDONED and claim.runs_here():
                 raise self._refuse(claim)
         if remote:
             logger.info("waiting %g s to see if the last run in `out` is alive", SILENCE_SECONDS)
@@ -109,7 +111,8 @@ class Lease:
                 if dead.get(name) != claim:  # it started, or woke, at the same moment
                     raise self._refuse(claim)
             for name in dead:
-                self._folder.remove(name)
+                with suppress(StorageError):  # its term is lower, so it does no harm
+                    self._folder.remove(name)
         except BaseException:
             self._release()
             raise
@@ -122,13 +125,15 @@ class Lease:
         self._release()
 
     def _release(self) -> None:
-        with suppress(StorageError):
+        try:
             self._folder.remove(self._name)
+        except StorageError:
+            _ABANDONED.add(self._name)
 
     def confirm(self) -> None:
         """Raise if another run took the folder over while this one was frozen or cut off."""
         overtaken = any(claim.term > self._claim.term for claim in self._others().values())
-        if overtaken or not self._folder.has(self._name):
+        if overtaken or not (self._run / "alive").has(self._name):
             raise StorageError(
                 f"This run no longer holds {self._run}: another took it over, or it was deleted. "
                 "Run the same command to resume from what is there."

@@ -6,6 +6,7 @@ docs/formats.md describes it. Nothing in it is ever imported or run.
 import hashlib
 import json
 import re
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from distampi.rkhs.function import QFunction
 from distampi.spaces import Array, Domain
 from distampi.storage import functions
 
-MANIFEST, FORMAT, VERSION = "solution.json", "distampi-solution", 2
+MANIFEST, FORMAT, VERSION = "solution.json", "distampi-solution", 3
 _OUR_FILE = re.compile(r"(arrays|history)-[0-9a-f]{16}\.arrow")
 
 
@@ -55,9 +56,10 @@ def write(folder: Folder, content: dict[str, Any], history: pa.Table) -> None:
     manifest = body | {"sha256": _digest(_canonical(body))}
     folder.write(MANIFEST, json.dumps(manifest, indent=1).encode())
     current = {entry["name"] for entry in body["files"].values()}
-    for name in folder.names():
-        if _OUR_FILE.fullmatch(name) and name not in current:
-            folder.remove(name)
+    with suppress(StorageError):  # a file that is left over does no harm
+        for name in (hurried := folder.impatient()).names():
+            if _OUR_FILE.fullmatch(name) and name not in current:
+                hurried.remove(name)
 
 
 def read(folder: Folder) -> tuple[dict[str, Any], pa.Table]:

@@ -14,6 +14,7 @@ from distampi import preflight
 from distampi.bellman.backups import MirrorDescent
 from distampi.errors import SettingsError
 from distampi.method import AMPI, check_supported
+from distampi.problems.contents import Digests
 from distampi.problems.protocol import Simulator
 from distampi.study import axes, scaling, variants
 from distampi.study.settings import Study
@@ -49,6 +50,9 @@ class Point:
     #: A few numbers that change if the user's code does.
     fingerprint: list[float]
     step_seconds: float
+    #: What the user's code is made of, and whether it draws only from `rng`.
+    code: Digests | None = None
+    repeatable: bool = True
 
     def cost(self, method: AMPI | None = None) -> tuple[int, float]:
         return scaling.cost(method or self.method, self.problem.domain, self.step_seconds)
@@ -121,18 +125,19 @@ def _reference(problem: Any, method: AMPI, study: Study, largest: int) -> AMPI |
     return scaling.following(reference, problem.domain, study.margin)
 
 
-def _trial(problem: Any, method: AMPI) -> tuple[list[float], float]:
-    """A fingerprint, and the seconds that a step takes.
+def _trial(problem: Any, method: AMPI) -> tuple[list[float], float, Digests | None, bool]:
+    """The last four fields of a `Point`.
 
     Only a wrong setting stops the study. Any other fault comes again in the run, and is its row.
     """
     try:
         source, _ = preflight.admit(problem, method, 0, "cpu")
-        numbers = np.array(preflight.identity(source, method, 0)["fingerprint"], dtype=float)
+        identity = preflight.identity(source, method, 0)
+        numbers = np.array(identity.source + identity.answers, dtype=float)
     except SettingsError:
         raise
     except Exception:
-        return [], 0.0
+        return [], 0.0, None, True
     seconds = 0.0
     with suppress(Exception):
         rng, simulator = np.random.default_rng(0), Simulator(problem)
@@ -141,4 +146,5 @@ def _trial(problem: Any, method: AMPI) -> tuple[list[float], float]:
         problem.step(states, actions, rng)
         seconds = (time.perf_counter() - started) / _TIMED_STEPS
     weights = 2 + np.cos(np.outer(np.arange(1, 5), np.arange(len(numbers))))
-    return [*(weights @ np.nan_to_num(numbers)).tolist(), problem.domain.gamma], seconds
+    fingerprint = [*(weights @ np.nan_to_num(numbers)).tolist(), problem.domain.gamma]
+    return fingerprint, seconds, identity.code, getattr(source, "repeatable", True)

@@ -13,11 +13,14 @@ from distampi.data.folder import Folder, Location
 from distampi.errors import SettingsError, StorageError
 from distampi.method import AMPI
 from distampi.preflight import check_device
+from distampi.problems import checker
+from distampi.problems.contents import changes
 from distampi.rkhs import devices
 from distampi.rkhs.devices import Device
 from distampi.runtime.clusters import Cluster, Local
 from distampi.runtime.pool import chosen_cluster
 from distampi.solution import Solution
+from distampi.storage.checkpoints import refuse_other_code
 from distampi.storage.lease import Lease
 from distampi.study import scaling, store
 from distampi.study.measure import Bench, Record, failure, measure
@@ -39,6 +42,7 @@ def sweep(
     cluster: Cluster | None = None,
     out: Location | None = None,
     device: Device = "cpu",
+    same_problem: bool = False,
     **options: Any,
 ) -> pa.Table:
     """Solve at every combination of some settings, for several seeds. Return a row per run.
@@ -51,6 +55,8 @@ def sweep(
         A folder or URI. A later call does only the runs that it lacks.
     device
         As for `solve`. It is no part of a run's identity, so a study may go on on another.
+    same_problem
+        As for `solve`: keep the stored runs although the problem's code has changed.
     options
         The other settings of `Study`, such as `per_iteration`.
 
@@ -60,10 +66,13 @@ def sweep(
     study = Study(**options)
     if study.per_iteration and out is None:
         raise SettingsError("per_iteration needs `out`, the folder for the table of iterations.")
-    return carry_out(plan(problem, method, study), method, study, cluster, out, None, device).runs
+    runs = plan(problem, method, study)
+    return carry_out(runs, method, study, cluster, out, None, device, same_problem).runs
 
 
-def finished(runs: list[Run], folder: Folder | None) -> dict[str, Record]:
+def finished(
+    runs: list[Run], folder: Folder | None, same_problem: bool = False
+) -> dict[str, Record]:
     """The stored records that need not be made again. A failed run gets another try."""
     if folder is None:
         return {}
@@ -71,12 +80,19 @@ def finished(runs: list[Run], folder: Folder | None) -> dict[str, Record]:
     stored = store.read_records(folder, [run.key for run in runs])
     done = {key: record for key, record in stored.items() if record["row"]["status"] != "failed"}
     for point, _, key in runs:
-        ours, theirs = point.fingerprint, done.get(key, {}).get("fingerprint")
+        ours, theirs = point.fingerprint, (record := done.get(key, {})).get("fingerprint")
+        if theirs and "code" not in record and not point.repeatable:
+            theirs = [
+                *ours[:-1],
+                theirs[-1],
+            ]  # before 0.4, such a simulator's numbers were left out
         if ours and theirs and not np.allclose(theirs, ours, 1e-6, 1e-12):
             raise StorageError(
                 f"{folder} holds runs of another {point.name}: the simulator, or a function among "
                 "the settings, gives other numbers than it did there. Choose another `out`."
             )
+        if point.code is not None and not same_problem:
+            refuse_other_code(folder, point.code, record.get("code"))
     return done
 
 
@@ -88,6 +104,7 @@ def carry_out(
     out: Location | None,
     callback: Callable[[Run, Record, int], None] | None = None,
     device: Device = "cpu",
+    same_problem: bool = False,
 ) -> store.Results:
     """Do the missing runs. `callback` gets each with its record, and the number still to come."""
     cluster = chosen_cluster(cluster)
@@ -101,16 +118,20 @@ def carry_out(
     with ExitStack() as exits:
         if folder:
             store.check_usable(folder)
-            lease = exits.enter_context(Lease(folder))
-        records = finished(runs, folder)
+            lease = exits.enter_context(Lease(folder := folder.patient()))
+        records = finished(runs, folder, same_problem)
         missing = [run for run in runs if run.key not in records]
         if folder:
             store.write_plan(folder, about, entries)
+            for point, _, key in runs:  # from now on, the stored runs go by this code
+                code = records[key].get("code") if key in records else point.code
+                if point.code is not None and (code is None or changes(point.code, code)):
+                    store.write_record(folder, key, records[key] | _marks(point))
             exits.callback(lambda: store.write_tables(folder, *tables(entries, records)))
-        work = _Work(runs, study, cluster, folder, device)
+        work = _Work(runs, study, cluster, folder, device, same_problem)
         results = exits.enter_context(closing(work.do(missing)))
         for count, (run, record) in enumerate(results, 1):
-            records[run.key] = record = record | {"fingerprint": run.point.fingerprint}
+            records[run.key] = record = record | _marks(run.point)
             if folder:
                 lease.confirm()
                 store.write_record(folder, run.key, record)
@@ -121,6 +142,10 @@ def carry_out(
         first = lost[0]["reason"]
         logger.warning("%d of %d runs gave no answer. The first: %s", len(lost), len(runs), first)
     return store.Results(table, iterations, about)
+
+
+def _marks(point: Point) -> dict[str, Any]:
+    return {"fingerprint": point.fingerprint, "code": point.code}
 
 
 def _entry(run: Run) -> dict[str, Any]:
@@ -137,6 +162,10 @@ def _entry(run: Run) -> dict[str, Any]:
     }
 
 
+def _hidden_noise(problem: Any, _: Local) -> str | None:
+    return checker.hidden_noise(problem)
+
+
 def too_long_to_pack(seconds: list[float], slots: int) -> float:
     """The cost above which a run is spread, because alone it would outlast all the packed ones."""
     left = sum(seconds)
@@ -149,9 +178,15 @@ def too_long_to_pack(seconds: list[float], slots: int) -> float:
 
 class _Work:
     def __init__(
-        self, runs: list[Run], study: Study, cluster: Cluster, folder: Folder | None, device: Device
+        self,
+        runs: list[Run],
+        study: Study,
+        cluster: Cluster,
+        folder: Folder | None,
+        device: Device,
+        same_problem: bool,
     ):
-        self._device = device
+        self._device, self._same_problem = device, same_problem
         self._study, self._cluster, self._folder = study, cluster, folder
         self._references: dict[str, Solution | Exception] = {}
         #: One seed of each point is mapped.
@@ -170,6 +205,9 @@ class _Work:
         code = [thing for point in seconds for thing in (point.problem, *point.method.functions())]
         with packer(self._cluster, code, self._device) as tasks:
             self._cluster = self._cluster.replace(address=None)  # it has been joined
+            for point in {id(p.problem): p for p in seconds if not p.repeatable}.values():
+                tried = tasks.map(_hidden_noise, [(point.problem,)] * 2)
+                checker.refuse_repeats([noise for _, noise in tried if isinstance(noise, str)])
             limit = too_long_to_pack([seconds[run.point] for run in runs], tasks.slots)
             benches = {point: self._bench(point) for point in seconds}
             small = [
@@ -203,6 +241,7 @@ class _Work:
                     cluster=self._cluster,
                     device=self._device,
                     out=self._folder and self._folder / "references" / key,
+                    same_problem=self._same_problem,
                 )
             except Exception as error:
                 self._references[key] = error

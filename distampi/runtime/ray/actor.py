@@ -16,6 +16,7 @@ from ray.exceptions import RayTaskError
 
 from distampi import compiling
 from distampi.errors import ClusterError, DistampiError, ProblemError
+from distampi.problems.checker import hidden_noise
 from distampi.rkhs.devices import Device
 from distampi.runtime.clusters import Ray
 from distampi.runtime.pool import Order, add
@@ -29,6 +30,8 @@ class Badge(NamedTuple):
     pid: int
     memory: int
     disk: int
+    #: Its copy of the simulator's `hidden_noise`.
+    noise: str | None = None
 
 
 class Request(NamedTuple):
@@ -84,7 +87,10 @@ class Actor:
         self._number, self._total = -1, None
         self._order: tuple[Any, Order] | None = None
         node = ray.get_runtime_context().get_node_id()
-        return Badge(node, os.getpid(), *self._pool.store.capacity())
+        noise = (
+            None if getattr(source, "repeatable", True) else hidden_noise(source.simulator.problem)
+        )
+        return Badge(node, os.getpid(), *self._pool.store.capacity(), noise)
 
     def apply(
         self, request: Request, blocks: list[range], report: bool

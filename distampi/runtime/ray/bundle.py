@@ -11,7 +11,7 @@ from typing import Any
 
 from distampi import machine
 from distampi.errors import SettingsError
-from distampi.runtime.ray.shipping import is_installed
+from distampi.problems.contents import is_installed
 
 #: What Ray's job server accepts.
 MOST_BYTES = 100 * 2**20

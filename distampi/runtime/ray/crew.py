@@ -17,6 +17,7 @@ from ray.exceptions import (
 )
 
 from distampi.errors import ClusterError, DistampiError
+from distampi.problems.checker import refuse_repeats
 from distampi.rkhs.devices import Device
 from distampi.runtime.clusters import Ray
 from distampi.runtime.ray.actor import Actor, Badge, Failure
@@ -81,6 +82,7 @@ class Crew:
         self._failed_start: RayError | None = None
         self._next_census = self._staffed = 0.0
         self._wanted = 0
+        self._noises: list[str] = []
 
     def _room(self, *, eventually: bool = False) -> int:
         """How many actors the nodes hold, now or after any autoscaling."""
@@ -130,7 +132,7 @@ class Crew:
 
     def reassign(self, packed: bytes) -> None:
         """Start the same actors afresh on another source. They must be assembled again."""
-        handles = self._handles()
+        handles, self._noises = self._handles(), []
         self._source, self.members, self._starting, self.losses = ray.put(packed), [], {}, 0
         for handle in handles:
             handle.close.remote()
@@ -153,6 +155,9 @@ class Crew:
         if not isinstance(badge, RayError):
             self.members.append(Member(handle, badge))
             self._failed_start = None
+            if badge.noise:
+                self._noises.append(badge.noise)
+                refuse_repeats(self._noises)
             return
         ray.kill(handle)
         self._failed_start = badge

@@ -1,7 +1,6 @@
 """Sending the user's own modules along with their objects, so that workers need not have them."""
 
 import sys
-import sysconfig
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -11,14 +10,7 @@ from typing import Any
 from ray import cloudpickle
 
 from distampi.errors import ProblemError
-
-_INSTALLED = ("site-packages", "dist-packages")
-
-
-def is_installed(path: Path) -> bool:
-    """Whether a resolved path belongs to Python or to an installed package."""
-    stdlib = Path(sysconfig.get_path("stdlib")).resolve()
-    return bool(set(_INSTALLED) & set(path.parts)) or path.is_relative_to(stdlib)
+from distampi.problems.contents import is_installed
 
 
 def _root(module: ModuleType) -> Path | None:

@@ -1,22 +1,57 @@
-"""The domain that a log's rows suggest."""
+"""What one pass gathers about a log's transitions: their domain, samples and checksums."""
 
+import zlib
 from math import pi
 
 import numpy as np
 
+from distampi.batch import Batch
+from distampi.data.source import generator
 from distampi.errors import LogError, SettingsError
 from distampi.logs.actions import Seen
-from distampi.logs.episodes import Chunk
+from distampi.logs.episodes import Linked
 from distampi.logs.rows import Decoder
 from distampi.logs.settings import Periods
 from distampi.spaces import Actions, Array, Box, Discrete, Domain, Joint
 
+SAMPLE, STARTS = 2**17, 2**14
 _USUAL_PERIODS = ((-pi, pi), (0, 2 * pi), (-180, 180), (0, 360), (0, 1))
+Sums = tuple[int, ...]
+
+
+def summed(sums: Sums, batch: Batch) -> Sums:
+    """Carry a checksum of each column on. It does not depend on where batches are cut."""
+    return tuple(zlib.crc32(np.ascontiguousarray(batch[i]).data, old) for i, old in enumerate(sums))
+
+
+class _Reservoir:
+    """A uniform sample: it gives each row a random key, and keeps the rows with the smallest."""
+
+    def __init__(self, size: int, purpose: str) -> None:
+        # Not a plain seed: the log itself may have been drawn with that one.
+        self.size, self._rng, self._bar = size, generator(0, purpose), 1.0
+        self._held: list[list[Array]] = []
+
+    def add(self, *columns: Array) -> None:
+        keys = self._rng.random(len(columns[0]))
+        self._held.append(_take([keys, *columns], np.flatnonzero(keys < self._bar)))
+        if sum(len(keys) for keys, *_ in self._held) > 2 * self.size or len(self._held) > 256:
+            joined = list(map(np.concatenate, zip(*self._held, strict=True)))
+            if len(joined[0]) > self.size:
+                self._bar = np.partition(joined[0], self.size)[self.size]
+            self._held = [_take(joined, np.flatnonzero(joined[0] < self._bar))]
+
+    def result(self) -> list[Array]:
+        keys, *columns = map(np.concatenate, zip(*self._held, strict=True))
+        return _take(columns, np.argsort(keys)[: self.size])
+
+
+def _take(columns: list[Array], rows: Array) -> list[Array]:
+    return [column.take(rows, axis=0) for column in columns]  # far faster than indexing
 
 
 class _Extent:
-    def __init__(self) -> None:
-        self.low, self.high = np.array(np.inf), np.array(-np.inf)
+    low, high = np.array(np.inf), np.array(-np.inf)
 
     def add(self, values: Array) -> None:
         if len(values):  # by column: reducing over the long axis of a narrow array is far slower
@@ -46,22 +81,30 @@ def _period(axis: int, low: float, high: float) -> tuple[float, float]:
 
 
 class Survey:
-    """Takes a log's transitions in order, and keeps their counts and ranges."""
+    """Takes a log's transitions in order. What it finds does not depend on how they are cut up."""
 
     def __init__(self) -> None:
-        self.n = self.endings = 0
+        self.n = self.endings = self.dropped = self.chained = self.episodes = 0
         self.states, self.actions, self.rewards = _Extent(), _Extent(), _Extent()
+        self.sample, self.starts = _Reservoir(SAMPLE, "logged rows"), _Reservoir(STARTS, "starts")
+        self.sums: Sums = (0,) * 5
         self._seen = Seen()
 
-    def add(self, chunk: Chunk) -> None:
-        alive = chunk.discounts > 0
-        self.n += chunk.n
-        self.endings += chunk.n - int(np.count_nonzero(alive))
-        self.states.add(chunk.states)
-        self.states.add(chunk.next_states.compress(alive, axis=0))  # Q is not read at the others
-        self.actions.add(chunk.actions)
-        self.rewards.add(chunk.rewards[:, None])
-        self._seen.add(chunk.actions)
+    def add(self, linked: Linked) -> None:
+        batch, alive = linked.batch, linked.batch.discounts > 0
+        self.n, self.dropped = self.n + batch.n, self.dropped + linked.dropped
+        self.chained += linked.chained
+        self.episodes += len(linked.starts)
+        if batch.n:
+            self.endings += batch.n - int(np.count_nonzero(alive))
+            self.states.add(batch.states)
+            self.states.add(batch.next_states.compress(alive, axis=0))  # Q is read at no others
+            self.actions.add(batch.actions)
+            self.rewards.add(batch.rewards[:, None])
+            self._seen.add(batch.actions, self.actions.low.min(), self.actions.high.max())
+            self.sample.add(*batch[:5])
+            self.starts.add(linked.starts)
+            self.sums = summed(self.sums, batch)
 
     def domain(self, decoder: Decoder, name: str) -> Domain:
         settings, space = decoder.settings, self._space(decoder, name)
@@ -83,7 +126,7 @@ class Survey:
                     f"{space}. List the label of every action, in order, with `labels`."
                 )
             return Discrete(len(labels))
-        space = space or self._seen.kind(low, high, decoder.vector, self.n, name)
+        space = space or self._seen.kind(low, high, self.n, name)
         if not isinstance(space, str):
             return space
         if space == "box":
