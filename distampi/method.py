@@ -12,10 +12,10 @@ from distampi.evaluation.falkon import Falkon
 from distampi.rkhs.grid import MOST_AXES, Grid
 from distampi.rkhs.kernels import CLOSED_FORMS, Kernel, Matern
 from distampi.rkhs.nystrom import Nystrom
-from distampi.spaces import Box, Domain, Joint
+from distampi.spaces import MOST_ACTION_AXES, Box, Domain, Joint
 from distampi.spec import FROM_NUMPY, Function, Spec
 
-MOST_ACTIONS, MOST_ACTION_AXES = 4096, 3
+MOST_ACTIONS = 4096
 
 
 class PaperRidge(Spec):

@@ -19,6 +19,7 @@ from distampi.data.simulated import Simulated
 from distampi.errors import SettingsError
 from distampi.logs.source import Logged
 from distampi.logs.transitions import Transitions
+from distampi.matching import for_log
 from distampi.method import AMPI
 from distampi.runtime.clusters import Local, Ray
 from distampi.runtime.pool import Pooled, open_pool
@@ -70,7 +71,7 @@ def evaluate_policy(
     """
     if not isinstance(method, AMPI | None) or (method and method.backup):
         raise SettingsError("evaluate_policy takes as its method an AMPI(...) with no backup.")
-    data = Logged(source) if isinstance(source, Transitions) else Simulated(source)
+    data = Logged(source.rescaled) if isinstance(source, Transitions) else Simulated(source)
     backup = Given(reference=_as_function(policy, data))
     if isinstance(data, Logged):
         method = (method or AMPI(n=max(data.rows, 2))).replace(backup=backup)
@@ -131,12 +132,14 @@ def _from_log(
         raise SettingsError(
             f"{log.name} has {log.n} rows. An uncertainty needs at least {_LEAST_ROWS}."
         )
-    assert isinstance(method.backup, Given)
-    covered = _covered(source, method.backup)
+    backup = for_log(method, log).backup
+    assert isinstance(backup, Given)
+    covered = _covered(source, backup)
     solution = solve(source, method, seed=seed, cluster=cluster)
     sampled = starts is None
     if sampled:
         starts = log.sample.states[:16384] if log.starts is None else log.starts
+        starts = log.scale.inverse(starts) if log.scale else starts
     values = np.atleast_1d(solution.value(starts))
     same = {name: solution.settings[name] for name in ("kernel", "ridge", "basis")}
     parts = []

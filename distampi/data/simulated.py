@@ -38,7 +38,7 @@ class Simulated:
         self.memory = Memory()
 
     def check(self) -> None:
-        self.repeatable, self.fingerprint = check(self.simulator.problem)
+        self.repeatable, self.fingerprint = check(self.simulator)
 
     def feasible(self, states: Array) -> Array | None:
         return self.simulator.feasible(states)

@@ -13,6 +13,7 @@ from distampi.bellman.rollouts import Feasible
 from distampi.bellman.support import Support
 from distampi.data.arrow import encode, to_arrow
 from distampi.data.folder import Folder
+from distampi.data.scale import Scale
 from distampi.errors import StorageError
 from distampi.spaces import Array, Domain
 
@@ -73,6 +74,8 @@ class Labelling:
     columns: tuple[str, ...]
     #: The run's folder, if whole blocks are to be kept under it.
     archive: Folder | None = None
+    #: The map that a log's states have been through. They are kept in the user's units.
+    scale: Scale | None = None
 
     def __call__(self, batch: Batch, feasible: Feasible, iteration: int, block: int) -> Batch:
         batch = self.label(batch, self.policy, feasible)
@@ -82,7 +85,8 @@ class Labelling:
                     f"A worker cannot see {self.archive}, so the rollouts kept there would be "
                     "lost. Use a shared file system or a URI for `out`."
                 )
-            record = to_arrow(batch._replace(next_policy=ABSENT))
+            kept = self.scale.batch(batch, back=True) if self.scale else batch
+            record = to_arrow(kept._replace(next_policy=ABSENT))
             record = record.replace_schema_metadata({"format": "1", "steps": str(self.steps)})
             folder = self.archive / "rollouts" / f"{iteration + 1:06d}"
             folder.write(f"{block:06d}.arrow", encode(record))

@@ -105,6 +105,7 @@ class Logged:
 
     def draw(self, seed: int, iteration: int, n: int, labelling: Labelling) -> Draw:
         """All rows if n allows, and otherwise another random n of them each time."""
+        labelling = replace(labelling, scale=self.log.scale)
         if self.population(n) < self.rows:
             rows = self.pilot(n, generator(seed, "rows", iteration))
             return _Sampled(rows, iteration, labelling)
