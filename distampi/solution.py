@@ -241,7 +241,8 @@ def _by_name(states: Any, names: tuple[str, ...]) -> Any:
     if (columns := next((found for found in listed if found is not None), None)) is None:
         return states
     columns = list(columns() if callable(columns) else columns)
-    if not all(isinstance(name, str) for name in columns):
+    flat = len(names) == getattr(states, "ndim", 2) == 1  # a series of states, and not one row
+    if (flat and names[0] not in columns) or not all(isinstance(name, str) for name in columns):
         return states
     order = axis_order(names, columns, f"the {type(states).__name__}") or range(len(columns))
     picked = np.stack([_numbers(states[columns[axis]], "states") for axis in order], axis=-1)

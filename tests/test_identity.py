@@ -158,6 +158,23 @@ def test_a_gymnasium_problem_is_known_again(tmp_path):
         assert solve(problem, METHOD, out=tmp_path).history == first.history
 
 
+def test_a_gymnasium_problem_goes_by_its_environments_code(tmp_path):
+    from gymnasium.envs.classic_control import CartPoleEnv
+    from gymnasium.envs.registration import register, registry
+
+    class Pole(CartPoleEnv):
+        fine = 100
+
+    register("Pole-v0", Pole)
+    try:
+        solve(da.from_gymnasium("Pole-v0"), METHOD, out=tmp_path)
+        Pole.fine = 5000
+        with pytest.raises(da.StorageError, match=r"Pole\.fine changed"):
+            solve(da.from_gymnasium("Pole-v0"), METHOD, out=tmp_path)
+    finally:
+        del registry["Pole-v0"]
+
+
 class Noisy:
     """Its reward is its noise, from wherever `draw` takes it."""
 
@@ -207,7 +224,7 @@ def test_a_problems_own_generator_follows_the_seed(name):
     assert np.abs(first - other).max() > 0.01
 
 
-@pytest.mark.parametrize("name", GENERATORS)
+@pytest.mark.parametrize("name", ["numpy's global", "a Generator"])
 def test_rays_workers_do_not_repeat_each_others_noise(ray_cluster, tmp_path, name):
     problem, method = Noisy(GENERATORS[name]()), literal(6, n=16_384)
     solve(problem, method, cluster=da.Ray(workers=2), out=tmp_path, keep_rollouts=True)

@@ -38,6 +38,8 @@ SAVED = {
     "notes": HEADER + ",note\n" + BODY.replace("\n", ',"a, b\nc"\n'),
     "thousands": SEMICOLONS.replace("1234,5", "1.234,5").replace("-", "−").replace("e−", "E-"),
     "spaced thousands": SEMICOLONS.replace("1234,5", "1\u00a0234,5"),
+    "accountants' signs": CLEAN.replace("-1.5", "(1.5)").replace("-2.5", "2.5-"),
+    "wide digits": CLEAN.replace("0.75", "０．７５"),
     "all at once": "\ufeffsep=;\r\nRun 7\r\n;;\r\n" + SEMICOLONS.replace("\n", "\r\n;;;;;;\r\n"),
 }
 
@@ -96,7 +98,6 @@ def test_a_mark_that_may_set_off_thousands_must_be_stated(read, mark, other):
         (SAVED["notes"] + ",,,,,,,late\n", "row 5, column 'state_0' is empty"),
         (CLEAN.replace("0.75", "0,75"), "row 3 is too long"),
         (CLEAN + "0.5,2,ri", "row 5 ends before column 'reward'"),
-        (CLEAN.replace("1234.5", "(1234.5)"), "row 2, column 'reward' holds"),
         (
             HEADER + ",note\n" + BODY.replace("\n", ",\n").replace(",\n", ',"\n', 1),
             "row 2 opens a quote",

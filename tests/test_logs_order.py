@@ -137,10 +137,13 @@ def test_rows_in_order_on_the_users_word_are_grouped_by_episode():
     assert_same(read(ORDERS["interleaved"](TANK, None)[list(BARE)], time=False), CLEAN)
 
 
-def test_partitions_by_action_need_a_clock(tmp_path):
-    for name, rows in {"timed": TANK, "bare": BARE}.items():
+@pytest.mark.parametrize("memory", [scan.MEMORY, 0])
+def test_partitions_by_action_need_a_clock(tmp_path, monkeypatch, memory):
+    monkeypatch.setattr(scan, "MEMORY", memory)
+    timed = TANK.assign(terminated=TANK.step == 11)
+    for name, rows in {"timed": timed, "bare": BARE}.items():
         rows.to_parquet(tmp_path / name, partition_cols=["action"], index=False)
-    assert_same(read(tmp_path / "timed"), CLEAN)
+    assert_same(read(tmp_path / "timed", unfinished="refuse"), read(timed))
     with pytest.raises(da.LogError, match="partitioned by 'action'"):
         read(tmp_path / "bare")
 
@@ -159,6 +162,21 @@ def test_an_irregular_clock_has_no_gaps_and_a_duration_is_no_clock():
     waits = np.random.default_rng(0).exponential(size=len(BARE))
     for time in (waits.cumsum(), waits):
         assert_same(read(BARE.assign(time=time)), CLEAN)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "%Y-%m-%dT%H:%M:%SZ",
+        "%Y/%m/%d %H:%M",
+        "%d.%m.%Y %H:%M",
+        "%d-%b-%y %H:%M",
+        "%B %d, %Y %I:%M %p",
+    ],
+)
+def test_dates_are_read_as_people_write_them(form):
+    rows = BARE.assign(date=TANK.timestamp.dt.strftime(form))
+    assert_same(read(rows.sample(frac=1, random_state=0)), CLEAN)
 
 
 def test_a_date_that_sorts_in_two_ways_is_refused():

@@ -372,7 +372,7 @@ def test_a_bad_cell_is_placed(tmp_path, monkeypatch, name, bad):
         (FEW | {"action_0": FEW["reward"]}, "both 'action' and 'action_0'"),
         (FEW | {"reward": np.ones((50, 2))}, "2 numbers, where 1"),
         (FEW | {"reward": FEW["reward"][1:]}, "differ in length"),
-        (FEW | {"reward": [1, "a"] * 25}, "column 'reward'"),
+        (FEW | {"reward": [1, "a"] * 25}, "row 1 .*column 'reward' holds 'a'"),
         (FEW | {"terminated": FEW["action"]}, "holds 2. Write true"),
         (FEW | {"state_0": np.arange(50).astype("datetime64[s]")}, "type timestamp"),
         (FEW | {"state_0": [[1], [1, 2]] * 25}, "row 1 .*holds 2 numbers"),

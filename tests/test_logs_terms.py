@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import distampi as da
 from logged import joined
-from toys import ROOT, literal, solve
+from toys import ROOT, literal, python_blocks, solve
 
 METHOD = literal(30, n=3000, iterations=12, ridge=1e-6, kernel=da.Matern(nu=2.5, lengthscale=0.4))
 LEVELS = np.linspace(0.1, 0.9, 17)
@@ -84,6 +84,10 @@ def test_the_users_functions_and_files_keep_their_units(plain, tmp_path):
         method = METHOD.replace(iterations=1, initial_q=start, basis=da.Nystrom(centers=centers))
         assert_allclose((again := solve(log, method)).q(states), plain.q(LEVELS), atol=0.03)
     assert_allclose(again.settings["basis"]["centers"], centers, rtol=1e-9)
+    as_logged = read(pump(), through=through, rescale=False)
+    starts = solved, lambda states: solved.q(states)
+    warm = (solve(as_logged, METHOD.replace(iterations=1, initial_q=q)).q(states) for q in starts)
+    assert_allclose(*warm, atol=1e-3)
     solve(log, METHOD.replace(iterations=1), out=tmp_path, keep_rollouts=True)
     assert_allclose(joined(da.read_transitions(tmp_path)).states, joined(log).states, rtol=1e-9)
     found = [da.evaluate_policy(*pair, METHOD) for pair in ((log, solved), (read(pump()), plain))]
@@ -151,3 +155,19 @@ def test_a_solution_in_format_3_opens():
     expected, solution = json.loads((folder / "expected.json").read_text()), da.load(folder)
     assert (solution.names, solution.labels) == (("level",), ("off", "on"))
     assert_allclose(solution.q(expected["states"]), expected["q"], atol=1e-9)
+    exec(python_blocks("formats.md")[0], script := {})
+    stored, states = script["read"](folder), np.c_[expected["states"]]
+    found = script["q_values"](stored["q"], states, np.ones(len(states), int), stored["scale"])
+    assert_allclose(found, np.array(expected["q"])[:, 1], atol=1e-9)
+
+
+def test_actors_serve_a_rescaled_log_from_its_files(ray_cluster, tmp_path, monkeypatch):
+    through, rows = MAPS["decades"], pump()
+    rows.assign(level=through(rows.level), next_level=through(rows.next_level)).to_parquet(
+        tmp_path / "log.parquet", row_group_size=500
+    )
+    monkeypatch.setattr("distampi.logs.scan.MEMORY", 0)
+    backup = da.Given(reference=lambda states: (states[:, 0] < 1).astype(int))
+    log, method = read(tmp_path / "log.parquet"), METHOD.replace(iterations=3, backup=backup)
+    here, there = (solve(log, method, cluster=where) for where in (da.Local(), da.Ray(workers=2)))
+    assert_allclose(there.q(through(LEVELS)), here.q(through(LEVELS)), atol=1e-5)

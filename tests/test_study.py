@@ -24,10 +24,12 @@ METHOD = da.AMPI(n=500, iterations=2, literal=True, basis=da.Grid())
 QUICK = {"cluster": da.Local(), "effort": 0}
 
 
+#: The states in each call of `step`, or 0 for the checks before a run.
+STEPS = []
+
+
 class Unsolved:
     """Q*(s, a) = sin(3s + a) + level, since every episode ends at once."""
-
-    steps = 0
 
     def __init__(self, noise=0.1, level=0.0, dim=1):
         self.noise, self.level, self.dim = noise, level, dim
@@ -35,7 +37,7 @@ class Unsolved:
 
     def step(self, states, actions, rng):
         n = len(states)
-        Unsolved.steps += n * (n > 600)  # not the checks before a run
+        STEPS.append(n * (n > 600))
         if self.noise < 0:
             raise ValueError("negative <noise>")
         if self.noise > 5 and n > 600:
@@ -111,17 +113,17 @@ def test_a_dataclass_is_built_again_and_left_as_it_was():
     ],
 )
 def test_a_bad_setting_is_refused_before_any_run(over, message, tmp_path):
-    before = Unsolved.steps
+    before = sum(STEPS)
     with pytest.raises(da.SettingsError, match=message):
         da.sweep(Wave(), METHOD.replace(n=1000), over, out=tmp_path / "out", **QUICK)
-    assert Unsolved.steps == before
+    assert sum(STEPS) == before
     assert not (tmp_path / "out").exists()
 
 
 def simulated(*args, **kwargs):
-    before = Unsolved.steps
+    before = sum(STEPS)
     table = da.sweep(*args, **kwargs, **QUICK)
-    return table, Unsolved.steps - before
+    return table, sum(STEPS) - before
 
 
 def test_an_extended_or_damaged_study_does_only_what_is_missing(tmp_path):
@@ -141,10 +143,10 @@ def test_an_extended_or_damaged_study_does_only_what_is_missing(tmp_path):
 
 def test_an_interrupted_study_keeps_its_runs_and_shows_the_gaps(tmp_path):
     class Impatient(Wave):
-        limit = Unsolved.steps + 3000
+        limit = sum(STEPS) + 3000
 
         def step(self, states, actions, rng):
-            if Unsolved.steps > self.limit:
+            if sum(STEPS) > self.limit:
                 raise KeyboardInterrupt
             return super().step(states, actions, rng)
 
@@ -154,7 +156,7 @@ def test_an_interrupted_study_keeps_its_runs_and_shows_the_gaps(tmp_path):
     statuses = pq.read_table(tmp_path / "runs.parquet")["status"].to_pylist()
     assert [status == "missing" for status in statuses] == [False, False, True, True]
     Impatient.limit = math.inf
-    assert simulated(*arguments, out=tmp_path)[1] == 2 * 2 * 700
+    assert simulated(*arguments, out=tmp_path, same_problem=True)[1] == 2 * 2 * 700
 
 
 def test_a_folder_is_refused_if_it_is_not_this_studys(tmp_path):

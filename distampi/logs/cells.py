@@ -20,6 +20,7 @@ _DATE = (
     r"^(?P<a>\d{1,4})[-/.](?P<b>\d\d?)[-/.](?P<c>\d{1,4})"
     r"[\sT,]*(?P<h>\d*):?(?P<m>\d*):?(?P<s>[\d.]*)\s*(?P<half>[AaPp]?)[Mm]?$"
 )
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
@@ -66,9 +67,10 @@ def _parse(column: pa.Array, notation: Notation) -> pa.Array:
             return (column if point else pc.replace_substring(column, ",", ".")).cast(pa.float64())
         except pa.ArrowInvalid:
             pass
-    cells = pc.replace_substring(text(column, MISSING), "−", "-")
+    cells = pc.replace_substring(pc.utf8_normalize(text(column, MISSING), "NFKC"), "−", "-")
+    cells = pc.replace_substring_regex(cells, r"^(?:\(([\d.,' ]+)\)|([\d.,' ]+)-)$", r"-\1\2")
     other, mark = "," if point else ".", re.escape(notation.decimal)
-    gap = f"[{other} '’\u00a0\u202f]"
+    gap = f"[{other} '’]"
     grouped = pc.match_substring_regex(cells, rf"^[+-]?[1-9]\d{{0,2}}({gap}\d{{3}})+({mark}\d*)?$")
     if not notation.stated:
         doubtful = pc.match_substring_regex(cells, rf"^[+-]?\d+[{other}]\d+$")
@@ -176,7 +178,8 @@ def identifiers(column: pa.Array) -> Array:
 def times(column: pa.Array, notation: Notation) -> Array:
     """(n, 1) numbers that rise with time, or NaN; or (n, 2) for dates that `_dates` reads."""
     column, found = simple(column), np.array([np.nan])
-    if column.type == pa.string() and re.match(r"\d+[-/.]\d+[-/.]\d", leading(column)):
+    word = leading(column) if column.type == pa.string() else ""
+    if re.match(rf"\d+[-/.]\d+[-/.]\d|(?i:.*({'|'.join(_MONTHS)}))", word):
         for zone in (None, "UTC"):
             with suppress(pa.ArrowInvalid):
                 return times(column.cast(pa.timestamp("ns", zone)), notation)
@@ -191,6 +194,10 @@ def times(column: pa.Array, notation: Notation) -> Array:
 
 def _dates(column: pa.Array) -> Array:
     """Microseconds, with the day first and with the month first, unless the year leads."""
+    if named := bool(re.search("[A-Za-z]{3}", leading(column))):  # put the day first, in digits
+        column = pc.replace_substring_regex(column, r"^([A-Za-z]+)\W+(\d+)", r"\2 \1")
+        for number, name in enumerate(_MONTHS, 1):
+            column = pc.replace_substring_regex(column, rf"(?i)\W*{name}[a-z]*\W*", f"/{number}/")
     *fields, half = pc.extract_regex(column, _DATE).flatten()
     a, b, c, hour, minute, second = (numbers(pc.utf8_lpad(f, 1, "0"), Notation()) for f in fields)
     half = pc.ascii_lower(half.fill_null("")).to_numpy(zero_copy_only=False)
@@ -198,7 +205,7 @@ def _dates(column: pa.Array) -> Array:
         3600 * np.where(half == "", hour, hour % 12 + 12 * (half == "p")) + 60 * minute + second
     )
     readings = []
-    for parts in ((c, b, a), (c, a, b)):
+    for parts in [(c, b, a), (c, a, b)][: 2 - named]:
         year, month, day = np.nan_to_num(np.where(a > 31, (a, b, c), parts))
         months = (12 * (year + 2000 * (year < 100) - 1970) + month - 1).astype(int)
         days = months.astype("datetime64[M]").astype("datetime64[D]").astype(int) + day - 1

@@ -38,7 +38,7 @@ def habits_of(rows: Rows, decoder: Decoder) -> Habits:
     following = np.concatenate([rows.states[1:], rows.states[-1:]])
     autoreset = _autoreset(rows, following, np.arange(-1, rows.n - 1), decoder)
     head, times = rows.at(slice(_ROWS)), order.clock(rows, decoder)
-    going = head.together & ~head.flagged & ~np.isnan(head.rewards)
+    going = head.together & ~head.ended
     going[1:] &= ~head.flagged[:-1] | (autoreset != "next_step")
     steps = np.flatnonzero(going)
     waits = np.zeros(1) if times is None or not len(steps) else times[steps + 1] - times[steps]
@@ -183,8 +183,8 @@ def _disorder(rows: Rows, head: Rows, going: Array, decoder: Decoder) -> str | N
     twice = still[(repeats := counts[which[still]]) == 2]
     if len(twice) >= 8 and order.copies(head)[twice].all() and not (repeats == 3).any():
         return "there twice"
-    falls = np.diff(order.episode_numbers(head.at(order.last_rows(head))))
-    if len(falls) >= 8 and (falls <= 0).all() and falls.any():
+    falls = np.diff(order.episode_numbers(lasts := head.at(order.last_rows(head))))
+    if (falls < 0).sum() >= 8 and (falls <= 0).all() and not lasts.ended.any():
         return "newest first: the episodes count down"
     if len(inner := steps[going[steps + 1]]) < _FEWEST // 2:
         return None

@@ -119,7 +119,8 @@ class _JsonLines(Columns):
                 raise LogError(f"Cannot read {place}: {error}. Name its `encoding`.") from None
             except (ValueError, TypeError) as error:
                 raise LogError(f"{place}, line {number} is not one JSON object: {error}.") from None
-        names = dict.fromkeys(name for row in rows for name in row)
+        if not (names := dict.fromkeys(name for row in rows for name in row)):
+            raise LogError(f"{place} is empty. A log needs at least one row.")
         super().__init__({name: [row.get(name) for row in rows] for name in names}, str(place))
 
     def where(self, row: int) -> str:

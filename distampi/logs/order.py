@@ -47,12 +47,12 @@ def comeback(lasts: Rows, timed: bool) -> int | None:
     """
     if not len(lasts.episodes):
         return None
-    keys, ended = episode_numbers(lasts), lasts.flagged | np.isnan(lasts.rewards)
+    keys = episode_numbers(lasts)
     order = np.argsort(keys, kind="stable")
     before, after = order[:-1], order[1:]
     anew = lasts.places[before] // PART != lasts.places[after] // PART
     if timed:
-        anew &= ended[before] | (after == before + 1)
+        anew &= lasts.ended[before] | (after == before + 1)
     back = after[(keys[before] == keys[after]) & ~anew]
     return int(back.min()) if len(back) else None
 
@@ -61,7 +61,7 @@ def goes_back(rows: Rows, times: Array | None) -> bool:
     """Whether time runs backwards within an episode. After an end it may start again."""
     if times is None:
         return False
-    going, waits = (rows.together & ~rows.flagged & ~np.isnan(rows.rewards))[:-1], np.diff(times)
+    going, waits = (rows.together & ~rows.ended)[:-1], np.diff(times)
     if not (suspect := going & (waits <= 0)).any():
         return False
     # Rows may share a time, as under a coarse clock, but not be copies of each other.

@@ -4,7 +4,7 @@ import lzma
 import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -94,17 +94,19 @@ class Columns(Part):
         try:
             values = self._source[self._keys[self.names.index(name)]]
             if hasattr(values, "__arrow_c_stream__"):
-                return pa.chunked_array(values)
+                with suppress(pa.ArrowException):
+                    return pa.chunked_array(values)
             if hasattr(values, "__array__") and not isinstance(values, pa.Array):
                 values = np.asanyarray(values)
                 if values.ndim > 1:
                     width = int(np.prod(values.shape[1:]))
                     return pa.FixedSizeListArray.from_arrays(pa.array(values.ravel()), width)
-            return pa.array(values, from_pandas=True)
+            with suppress(pa.ArrowException):
+                return pa.array(values, from_pandas=True)
+            return pa.array([None if cell is None else str(cell) for cell in values])  # as in CSV
         except (pa.ArrowException, TypeError, ValueError) as error:
             raise LogError(
-                f"Cannot read the column {name!r} of {self}: {error}. Give an array with one "
-                "entry per row, all of one type."
+                f"Cannot read the column {name!r} of {self}: {error}. Give one entry per row."
             ) from None
 
     def _batches(self, span: None, columns: list[str]) -> Iterator[pa.RecordBatch]:

@@ -43,6 +43,11 @@ class Rows(NamedTuple):
         return self.terminated | self.truncated
 
     @property
+    def ended(self) -> Array:
+        """The rows that have a flag, or only a last state."""
+        return self.flagged | np.isnan(self.rewards)
+
+    @property
     def together(self) -> Array:
         """For each row, whether the next one is of the same episode by name."""
         same = np.zeros(self.n, bool)

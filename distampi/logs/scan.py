@@ -30,12 +30,20 @@ def scan(name: str, parts: Sequence[Part], settings: Reading) -> Transitions:
     decoder, spans = Decoder(parts, settings), dict[int, object]()
     chunks, found = _chunks(decoder, spans), None
     held, whole = _hold(chunks, MEMORY if isinstance(parts[0], File) else np.inf)
-    if not whole and not (found := _stream(held, chunks, spans, decoder)):
+    fault: Exception | None = None
+    try:
+        found = None if whole else _stream(held, chunks, spans, decoder)
+    except LogError as error:  # the rows that seem to be missing may come later
+        if decoder.layout.next_state or not decoder.layout.time:
+            raise
+        fault = error
+    if not (whole or found):
         held, whole = _hold(_chunks(decoder, {}), room := machine.free_memory() / 5)
         if not whole:
-            raise TooLargeError(
+            raise fault or TooLargeError(
                 f"The rows of {name} are not in order, and only {machine.size(room)} of them can "
-                "be sorted here. Write them by episode and then by time, or add next states."
+                "be sorted here. Write them by episode and then by time, or add next states. If "
+                "they are in order as they stand, pass time=False."
             )
     survey, rows, ordered = found or (_load(held, decoder) if held else (Survey(), None, False))
     if not survey.n or rows is None:

@@ -57,12 +57,9 @@ def _refuse_fixed_noise(simulator: Simulator) -> None:
     """A generator that `step` seeds for itself gives every block of samples the same noise."""
     states = simulator.states(1, rng := np.random.default_rng(0))
     pairs = [np.repeat(x, _STATES, axis=0) for x in (states, simulator.actions(states, rng))]
-    first, second = (np.column_stack(simulator.step(pairs[0], pairs[1], rng)[:3]) for _ in range(2))
-    if (
-        np.array_equal(first, second)
-        and len(np.unique(first, axis=0)) > 2
-        and _differ(first, first[:1])
-    ):
+    answers = (np.column_stack(simulator.step(pairs[0], pairs[1], rng)[:3]) for _ in range(2))
+    noisy = len(np.unique(first := next(answers), axis=0)) > 2 and _differ(first, first[:1])
+    if noisy and np.array_equal(first, next(answers)):
         raise ProblemError(
             f"{simulator.name}.step gives the same noise on every call, so more samples would add "
             "nothing. Do not seed a generator in it: draw all random numbers from `rng`."

@@ -42,6 +42,8 @@ class Environment:
                 "acts on other states than the true ones.",
                 stacklevel=4,
             )
+        #: An id does not lead to their code, by which a stored run knows its problem.
+        self._classes = [type(layer) for layer in layers(env)]
         # As functools.wraps does, so that a cluster's workers are sent the user's own modules.
         code = hooks.set_state, hooks.get_state, hooks.state_of, getattr(make, "func", make)
         homes = [getattr(thing, "__module__", None) or "copy" for thing in (*code, *layers(env))]
