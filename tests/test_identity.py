@@ -31,6 +31,9 @@ def fee():
     return 2.0
 
 def surcharge(rate=3.0):
+    if rate > 5:
+        rate = 5
+        rate = np.clip(rate, a_min=0, a_max=1)
     return rate + 4.0
 
 def taxed(rate):
@@ -95,6 +98,8 @@ def machine(monkeypatch):
         ("return 2.0", "return 2.5", "fee"),
         ("rate=3.0", "rate=3.5", "surcharge"),
         ("+ 4.0", "- 4.0", "surcharge"),
+        ("        rate = np.clip", "    rate = np.clip", "surcharge"),
+        ("a_min=0, a_max=1", "a_max=0, a_min=1", "surcharge"),
         ("levy = 5.0", "levy = 5.5", "Base.levy"),
         ("3, 6.0", "3, 6.000001", "problem.table"),
         ("taxed(7.0)", "taxed(7.5)", "rate"),
@@ -112,6 +117,15 @@ def test_a_change_that_no_trial_shows_is_named(machine, tmp_path, old, new, name
     with pytest.raises(da.StorageError, match=rf"{named}.* changed.*same_problem=True"):
         solve(machine(old, new, oil=10.0 if old else 10.5), METHOD, out=tmp_path)
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    "way", ["getattr(prices, 'OI' + 'L'.upper())", "(lambda m=prices: m.OIL)()"]
+)
+def test_a_module_that_is_passed_around_counts(machine, tmp_path, way):
+    solve(machine("prices.OIL", way), METHOD, out=tmp_path)
+    with pytest.raises(da.StorageError, match=r"prices\.OIL changed"):
+        solve(machine("prices.OIL", way, oil=10.5), METHOD, out=tmp_path)
 
 
 def test_comments_a_moved_file_and_a_problems_own_working_change_nothing(machine, tmp_path):

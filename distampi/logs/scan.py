@@ -53,6 +53,7 @@ def scan(name: str, parts: Sequence[Part], settings: Reading) -> Transitions:
         several = bool(layout.truncated) or survey.episodes > 1
         ordered &= several and 0 < survey.episodes <= survey.n / 2
     count = max(min(32, survey.n // 2048), -(-survey.n // streaming.SHARD))
+    even = np.arange(count + 1) * survey.n // count
     checks = (*survey.sums, zlib.crc32(repr(list(decoder.coder.words)).encode()))
     return Transitions(
         name=name,
@@ -64,7 +65,7 @@ def scan(name: str, parts: Sequence[Part], settings: Reading) -> Transitions:
         # In halves, because fingerprints are compared to only six digits.
         fingerprint=[float(half) for check in checks for half in divmod(check, 2**16)],
         starts=survey.starts.result()[0] if ordered and survey.episodes else None,
-        _bounds=np.arange(count + 1) * survey.n // count if whole else rows.bounds(),  # type: ignore[union-attr]
+        _bounds=rows.bounds() if isinstance(rows, Streamed) else even,
         _rows=rows,
         _sample=Batch(*survey.sample.result()),
         _coder=decoder.coder,
@@ -103,12 +104,10 @@ def _load(held: deque[Rows], decoder: Decoder) -> tuple[Survey, Batch, bool]:
     for start in range(0, linked.batch.n, CHUNK):  # in pieces that fit the cache
         survey.add(linked._replace(batch=linked.batch.at(slice(start, start + CHUNK))))
         linked = linked._replace(starts=linked.starts[:0], dropped=0)
-    if not decoder.layout.next_state or habits.scattered or order.clock(rows, decoder) is not None:
+    linkable = habits.scattered or not (decoder.layout.next_state and decoder.layout.episode)
+    if linkable or order.clock(rows, decoder) is not None:
         return survey, linked.batch, True
-    together = (
-        not len(rows.episodes) or order.comeback(rows.at(order.last_rows(rows)), False) is None
-    )
-    return survey, linked.batch, together
+    return survey, linked.batch, order.comeback(rows.at(order.last_rows(rows)), False) is None
 
 
 def _stream(
@@ -144,5 +143,5 @@ def _stream(
     ordered &= not lasts or order.comeback(Rows.join(lasts), timed) is None
     if chaining and not ordered:
         return None
-    rows_ = Streamed([piece for piece in pieces if piece.n], habits, decoder)
-    return survey, rows_, ordered and not habits.scattered
+    streamed = Streamed([piece for piece in pieces if piece.n], habits, decoder)
+    return survey, streamed, ordered and not habits.scattered

@@ -10,6 +10,7 @@ import logging
 import random
 import sys
 import sysconfig
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache, cached_property
@@ -58,29 +59,42 @@ def _numbers(array: Any) -> str:
 
 
 def _written(kind: type) -> Iterator[tuple[str, Any]]:
-    """The members of a class that its author wrote, and not Python or a base class."""
+    """The members of a class, but for the data that Python or a base class puts there."""
     for key, member in vars(kind).items():
-        code = getattr(member, "__code__", None) if isinstance(member, FunctionType) else None
         automatic = key.startswith(("__", "_abc_")) or key in vars(BaseModel)
-        if not automatic or (code and code.co_filename != "<string>"):
+        if not automatic or isinstance(member, FunctionType):
             yield key, member.func if isinstance(member, cached_property) else member
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    """With those of the functions and comprehensions inside it."""
-    for step in dis.get_instructions(code):
-        if step.opname not in ("NOP", "EXTENDED_ARG"):
-            yield step
-            if isinstance(step.argval, CodeType):
-                yield from _instructions(step.argval)
+def _instructions(code: CodeType) -> Iterator[tuple[str, Any]]:
+    """Each operation and its operand, with those of the functions inside it."""
+    # Line breaks leave NOPs behind, and a docstring renumbers the constants.
+    steps = [s for s in dis.get_instructions(code) if s.opname not in ("NOP", "EXTENDED_ARG")]
+    offsets = [step.offset for step in steps]
+    for step in steps:
+        operand = code.co_consts[step.arg or 0] if step.opcode in dis.hasconst else step.argval
+        if step.opcode in dis.hasjrel:
+            operand = bisect_left(offsets, operand)
+        elif isinstance(operand, frozenset):  # its order differs from one process to the next
+            operand = sorted(map(repr, operand))
+        elif isinstance(operand, CodeType):
+            yield from _instructions(operand)
+            operand = None
+        yield step.opname, operand
 
 
-def _operand(step: dis.Instruction) -> Any:
-    if step.opcode in dis.hasjrel:  # its length depends on the NOPs that line breaks leave
-        return None
-    if isinstance(step.argval, frozenset):  # its order differs from one process to the next
-        return sorted(map(repr, step.argval))
-    return None if isinstance(step.argval, CodeType) else step.argval
+def _reached(function: FunctionType, steps: list[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """The globals that a function names, and what it names in the user's own modules."""
+    names = dict.fromkeys(name for _, name in steps if isinstance(name, str) and name[:2] != "__")
+    scope, package = function.__globals__, function.__globals__.get("__package__")
+    found = {name: scope[name] for op, name in steps if op == "LOAD_GLOBAL" and name in scope}
+    for name in (name for op, name in steps if op == "IMPORT_NAME"):
+        found[name] = sys.modules.get(name) or sys.modules.get(f"{package}.{name}".rstrip("."))
+    for key, value in (queue := [item for item in found.items() if item[0][:2] != "__"]):
+        if not isinstance(value, ModuleType) or "getattr" in names:
+            yield key, value
+        elif _is_users(value.__name__) and key.count(".") < 8:  # as in constants.PRICE
+            queue += [(f"{key}.{name}", vars(value)[name]) for name in names if name in vars(value)]
 
 
 class Contents:
@@ -145,14 +159,14 @@ class Contents:
         if isinstance(thing, property):
             return each([thing.fget])
         if kind is dict:
-            return sorted(map(repr, each(thing))), self._members(path, thing, depth)
+            return each(thing), self._members(path, thing, depth)
         if kind in (list, tuple, set, frozenset):
             return each(thing) if kind in (list, tuple) else sorted(map(repr, each(thing)))
         module, users = kind.__module__, _is_users(kind.__module__)
         if module.startswith("distampi.") and module.split(".")[1] not in ("problems", "spaces"):
             return each([getattr(thing, "function", None)])  # a solution is known by its numbers
         with suppress(Exception):  # what cannot be read, such as a lock, counts by its class
-            if not users and hasattr(kind, "__array__"):
+            if hasattr(kind, "__array__") and (not users or isinstance(thing, np.ndarray)):
                 array = np.asarray(thing.detach().cpu() if hasattr(kind, "detach") else thing)
                 axes = [each(getattr(thing, axis, ())) for axis in ("columns", "index")]
                 return (
@@ -180,39 +194,31 @@ class Contents:
         return each([kind])
 
     def _code(self, thing: Any, depth: int) -> str:
-        """Its name. The first time, what a user's class or function is made of gets entries."""
+        """Its name. The first time, what the user's own code is made of gets entries."""
         name = getattr(thing, "__qualname__", thing.__name__)
-        if id(thing) in self._seen or isinstance(thing, ModuleType):
-            return name
-        self._seen[id(thing)] = thing, name
-        if isinstance(thing, type):
-            for base in thing.__mro__:
-                for key, member in _written(base) if _is_users(base.__module__) else ():
-                    self._note(f"{base.__qualname__}.{key}", member, depth)
-            return name
-        if not _is_users(thing.__globals__.get("__name__")):
-            self._describe(None, getattr(thing, "__wrapped__", None), depth + 1)
-            return name
+        if id(thing) not in self._seen:
+            self._seen[id(thing)] = thing, name
+            for path, member in _pieces(thing, name):
+                self._note(path, member, depth)
+        return name
+
+
+def _pieces(thing: type | ModuleType | FunctionType, name: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(thing, type):
+        for base in (base for base in thing.__mro__ if _is_users(base.__module__)):
+            yield from ((f"{base.__qualname__}.{key}", member) for key, member in _written(base))
+    elif isinstance(thing, ModuleType):
+        members = vars(thing).items() if _is_users(thing.__name__) else ()
+        yield from [(f"{name}.{key}", member) for key, member in members if key[:2] != "__"]
+    elif _is_users(thing.__globals__.get("__name__")):
         steps = list(_instructions(thing.__code__))
-        body = _digest([(step.opname, _operand(step)) for step in steps])
-        self._note(name, (body, thing.__defaults__, thing.__kwdefaults__), depth)
-        reached = {}
+        yield name, (_digest(steps), thing.__defaults__, thing.__kwdefaults__, vars(thing))
         for key, cell in zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True):
             with suppress(ValueError):  # it is empty
-                reached[f"{name}.{key}"] = cell.cell_contents
-        names = dict.fromkeys(step.argval for step in steps if step.opcode in dis.hasname)
-        for step in steps:
-            scope: Any = {"LOAD_GLOBAL": thing.__globals__, "IMPORT_NAME": sys.modules}.get(
-                step.opname
-            )
-            if scope and step.argval in scope and not step.argval.startswith("__"):
-                reached[step.argval] = scope[step.argval]
-        for key, value in (queue := list(reached.items())):
-            if not isinstance(value, ModuleType):
-                self._note(key, value, depth)
-            elif _is_users(value.__name__) and key.count(".") < 8:  # as in constants.PRICE
-                queue += [(f"{key}.{n}", vars(value)[n]) for n in names if n in vars(value)]
-        return name
+                yield f"{name}.{key}", cell.cell_contents
+        yield from _reached(thing, steps)
+    elif hasattr(thing, "__wrapped__"):
+        yield name, thing.__wrapped__
 
 
 Digests = Mapping[str, str | None]
