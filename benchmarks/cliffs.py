@@ -6,11 +6,11 @@ python benchmarks/cliffs.py
 from unittest.mock import patch
 
 import numpy as np
+from distampi.tuning.sketch import Sketcher
 from harness import table
 from logs import columns
 
 import distampi as da
-from distampi.tuning.sketch import Sketcher
 
 GAMMA, N = 0.99, 12_000
 

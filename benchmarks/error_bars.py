@@ -6,8 +6,8 @@ python benchmarks/error_bars.py [seeds]
 import sys
 
 import numpy as np
-from harness import table
 from exact import DEVELOPMENT, HELD_OUT
+from harness import table
 
 import distampi as da
 from distampi import truth

@@ -9,7 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from distampi import history, preflight
+from distampi import history, matching, preflight
 from distampi.data.folder import Folder, Location
 from distampi.data.source import Source
 from distampi.errors import AccuracyWarning, SettingsError
@@ -33,6 +33,7 @@ def solve(
     out: Location | None = None,
     device: Device = "cpu",
     keep_rollouts: bool = False,
+    same_problem: bool = False,
     callback: Callable[[Solution], None] | None = None,
 ) -> Solution:
     """Solve a problem.
@@ -51,6 +52,9 @@ def solve(
         A run may resume on another device.
     keep_rollouts
         Also write every block of samples under `out`, as an Arrow file.
+    same_problem
+        Resume `out` although the problem's code or attributes have changed, on your word that its
+        transitions and rewards have not.
     callback
         Called after every iteration with the solution so far.
 
@@ -63,13 +67,13 @@ def solve(
     with ExitStack() as exits:
         store, stored, rows = None, None, history.SCHEMA.empty_table()
         if folder:
-            store = exits.enter_context(
-                checkpoints.claim(folder, preflight.identity(data, method, seed))
-            )
+            identity = preflight.identity(data, method, seed)
+            store = exits.enter_context(checkpoints.claim(folder, identity, same_problem))
+            folder = store.folder
             if found := checkpoints.latest(folder):
                 stored, rows = found
                 if stored["status"] != "unfinished":
-                    reference = getattr(method.backup, "reference", None)
+                    reference = matching.reference_of(method.backup)
                     here = head_device(cluster, device)
                     return _announced(restore(stored, rows, data.feasible, reference, here))
         pool = exits.enter_context(open_pool(cluster, data, [source, *method.functions()], device))
@@ -78,7 +82,7 @@ def solve(
             scheme = resuming.scheme_for(run, stored)
         while True:
             rows = history.extended(rows, _iterate(scheme, run, clock))
-            solution = _so_far(scheme, data, rows)
+            solution = matching.for_user(_so_far(scheme, data, rows), data)
             if store:
                 state = resuming.stored(scheme) if solution.status == "unfinished" else {}
                 store.write(solution.describe() | {"state": state}, rows)

@@ -7,8 +7,9 @@ import numpy as np
 
 import distampi as da
 
-#: The steps that score one policy, and the weight of an episode that they leave out.
-_STEPS, _LEFT = 1_500_000, 0.003
+#: An episode is cut off where the rest has this weight, or after so many steps.
+_LEFT, _LONGEST = 0.01, 1200
+_EPISODES, _STEPS = 500, 500_000
 
 
 def starts(problem, n, rng):
@@ -16,24 +17,29 @@ def starts(problem, n, rng):
 
 
 def mean_return(problem, policy):
-    """Every policy meets the same starts and shocks, and the rewards have no noise of their own."""
+    """Every policy meets the same starts and shocks, and the rewards have no noise of their own.
+
+    The mean reward of an episode's last third stands in for what is cut off.
+    """
     gamma, rng, own = problem.domain.gamma, np.random.default_rng(1), np.random.default_rng(2)
-    steps = math.ceil(math.log(_LEFT) / math.log(gamma))
-    count = int(np.clip(_STEPS / steps, 400, 4000))
-    states, alive = starts(problem, count, rng), np.arange(count)
-    weights, total = np.ones(count), 0.0
+    steps = min(math.ceil(math.log(_LEFT) / math.log(gamma)), _LONGEST)
+    count = max(_STEPS // steps, _EPISODES)
+    states, alive, weights, paid = starts(problem, count, rng), np.arange(count), np.ones(count), []
     for _ in range(steps):
         actions = policy(states, own)
         if hasattr(problem, "move"):
             states, rewards, ended = problem.move(states, actions, problem.draw(count, rng)[alive])
         else:
             states, rewards, ended = problem.step(states, actions, rng)
-        total += weights @ rewards
-        weights = weights * gamma * (1.0 - ended)
+        paid.append((weights @ rewards, weights.sum()))
+        weights = weights * (1.0 - ended)
         states, alive, weights = (column[weights > 0] for column in (states, alive, weights))
         if not len(alive):
             break
-    return total / count
+    (earned, present), late = np.transpose(paid), slice(-steps // 3, None)
+    survival = (weights.sum() / present[late][0]) ** (1 / len(present[late]))
+    rest = weights.sum() * earned[late].sum() / present[late].sum() / (1 - gamma * survival)
+    return (earned @ gamma ** np.arange(len(paid)) + gamma ** len(paid) * rest) / count
 
 
 class Yardstick:

@@ -36,7 +36,7 @@ class Simulated:
         self.steerable = self.uniform and simulator.has("initial_states")
 
     def check(self) -> None:
-        self.repeatable, self.fingerprint = check(self.simulator.problem)
+        self.repeatable, self.fingerprint = check(self.simulator)
 
     def feasible(self, states: Array) -> Array | None:
         return self.simulator.feasible(states)

@@ -13,6 +13,7 @@ from distampi.bellman.rollouts import Feasible
 from distampi.bellman.support import Support
 from distampi.data.arrow import encode, to_arrow
 from distampi.data.folder import Folder
+from distampi.data.scale import Scale
 from distampi.errors import StorageError
 from distampi.spaces import Array, Domain
 
@@ -69,6 +70,8 @@ class Archive:
     run: Folder
     iteration: int
     steps: int
+    #: The map that a log's states have been through. They are kept in the user's units.
+    scale: Scale | None = None
 
     def keep(self, batch: Batch, block: int) -> None:
         if block % 64 == 0 and not self.run.has("run.json"):
@@ -76,6 +79,7 @@ class Archive:
                 f"A worker cannot see {self.run}, so the rollouts kept there would be lost. Use a "
                 "shared file system or a URI for `out`."
             )
+        batch = self.scale.batch(batch, back=True) if self.scale else batch
         record = to_arrow(batch._replace(next_policy=ABSENT, weights=ABSENT))
         record = record.replace_schema_metadata({"format": "1", "steps": str(self.steps)})
         folder = self.run / "rollouts" / f"{self.iteration + 1:06d}"

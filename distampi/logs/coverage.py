@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distampi.rkhs.actions import class_count
 from distampi.errors import SettingsError
 from distampi.logs.evidence import weigh
 from distampi.logs.transitions import Transitions
+from distampi.rkhs.actions import class_count
 from distampi.spaces import Array
 
 _ROWS = 8192
@@ -28,6 +28,7 @@ def coverage(log: Any) -> Coverage:
             f"coverage takes what read_transitions returns; got {type(log).__name__}. For a "
             "simulator, da.diagnose reports it."
         )
+    log = log.rescaled
     sample, support, box = log.sample.at(slice(2 * _ROWS)), weigh(log).support, log.domain.states
     actions = np.ones(class_count(log.domain.actions))
     if support:

@@ -12,9 +12,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from distampi.bellman.support import Support
-from distampi.rkhs.actions import class_count, classes
 from distampi.compiling import compiled, reads, writes
 from distampi.logs.transitions import Transitions
+from distampi.rkhs.actions import class_count, classes
 from distampi.spaces import Array, Joint
 
 #: `_CUTS` must be a power of two.

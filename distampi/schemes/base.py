@@ -17,6 +17,7 @@ from distampi.data.folder import Folder
 from distampi.data.simulated import Simulated
 from distampi.data.source import Archive, Draw, Source, generator
 from distampi.errors import DivergenceError
+from distampi.logs.source import Logged
 from distampi.method import AMPI, Settings
 from distampi.rkhs.actions import OneHot
 from distampi.rkhs.basis import Basis, Fit
@@ -95,7 +96,8 @@ class Run:
         return samples
 
     def archive(self, iteration: int, steps: int) -> Archive | None:
-        return self.keep_in and Archive(self.keep_in, iteration, steps)
+        scale = self.source.log.scale if isinstance(self.source, Logged) else None
+        return self.keep_in and Archive(self.keep_in, iteration, steps, scale)
 
     @contextmanager
     def setting_up(self) -> Iterator[None]:
