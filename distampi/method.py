@@ -82,6 +82,10 @@ class Settings(AMPI):
     basis: Annotated[Nystrom | Grid, Field(discriminator="kind")]
     ridge: PositiveFloat
 
+    @staticmethod
+    def of(method: AMPI, domain: Domain, **chosen: Any) -> "Settings":
+        return Settings(**dict(method) | chosen | dict[str, Any](backup=method.backup_for(domain)))
+
 
 def needs_grid(method: AMPI) -> bool:
     """Whether the kernel has no closed form for the fused loops."""

@@ -64,6 +64,17 @@ class Solution:
         """The sampling complexity: all the steps that the run simulated."""
         return sum(self.history["simulator_steps"].to_pylist())
 
+    @property
+    def steps(self) -> float:
+        """The answer's m, which is infinite for `LSTD` and `BRM`."""
+        return float(self.settings["evaluation"].get("steps", math.inf))
+
+    @property
+    def basis_size(self) -> int:
+        """The functions of the state that Q is built from."""
+        assert isinstance(self.policy.q, QFunction)
+        return self.policy.q.weights.shape[1]
+
     def q(self, states: Any, actions: Any = None) -> Array:
         """Q at every action, as (n, A) or (n, A, B); or at one action per state, as (n,).
 

@@ -1,4 +1,4 @@
-"""Stock and queues. The states are whole numbers, so the lattice is exact, and rewards are costs."""
+"""Stock and queues, which only pay costs. The states are whole, so the lattice is exact."""
 
 import numpy as np
 from scipy import stats

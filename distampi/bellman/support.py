@@ -21,12 +21,12 @@ class Support:
     allowed: Array
 
     @cached_property
-    def _regions(self) -> Regions:
+    def regions(self) -> Regions:
         return Regions(self.domain.states, self.normals, self.cuts)
 
     def mask(self, states: Array, feasible: Array | None = None) -> Array:
         """(n, classes): which of the feasible ones the log supports; or all, if it has none."""
-        supported = self.allowed[self._regions(states)]
+        supported = self.allowed[self.regions(states)]
         if feasible is None:
             return supported
         both = supported & feasible

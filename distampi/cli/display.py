@@ -50,7 +50,7 @@ def summary(problem: Any, solution: Solution, cluster: Cluster | None) -> dict[s
         "status": f"{solution.status} after {len(history['iteration'])} iterations",
         "time": f"{sum(history['seconds']):.2f} s",
         "simulator steps": f"{solution.simulator_steps:,}",
-        "basis": f"{history['basis'][-1]} of size {history['basis_size'][-1]:,}",
+        "basis": f"{solution.settings['basis']['kind']} of size {solution.basis_size:,}",
     }
     if history["outside"][-1]:
         lines["outside the box"] = f"{history['outside'][-1]:.2%} of the next states"

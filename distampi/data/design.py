@@ -66,7 +66,11 @@ class Design:
             radius = _NEAREST * (_FARTHEST / _NEAREST) ** rng.random((len(near), 1))
             spread = np.maximum(self.visited.std(axis=0), 0.05 * box.width)
             moves = radius * rng.normal(0, spread, (len(near), box.dim))
-            states[near] = box.from_unit(box.to_unit(rng.choice(self.visited, len(near)) + moves))
+            moves *= not simulator.has("sample_states")  # then not every point need be a state
+            moved = rng.choice(self.visited, len(near)) + moves
+            states[near] = np.where(
+                box.wraps, box.from_unit(box.to_unit(moved)), moved.clip(box.low, box.high)
+            )
         return states
 
     def load(self, source: Simulated, block: int) -> tuple[Batch, Tally]:

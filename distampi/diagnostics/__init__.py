@@ -98,7 +98,8 @@ def diagnose(
         repeats = min(max(0.2 * budget / steps / starts.n, 4 if noise else 2), 100 * repeats)
         summed = sampler.gaps(plain, starts, repeats, steps)
         count = int(np.clip(0.1 * budget / steps, 100, 20_000))
-        returns, visited = sampler.episodes(solution.policy, count, steps)
+        played = sampler.episodes(solution.policy, count, steps)
+    returns, visited = played.returns, played.visited
     top = int(np.abs(found.mean).argmax())
     bound = float(np.max(np.abs(found.mean) + _SURE * found.error)) / (1 - gamma)
     mean, margin = float(returns.mean()), 1.96 * float(returns.std(ddof=1)) / math.sqrt(count)

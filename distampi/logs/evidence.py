@@ -24,6 +24,8 @@ _BLIND_DEPTH = 4
 #: An action has evidence if it is this common beside the region's commonest, or if at its share the
 #: whole log would hold so many rows for each axis. Either way it needs a few rows in the region.
 _COMMON, _FOR_EACH_AXIS, _FEWEST = 0.1, 128, 8
+#: One is common if it has this share of the rows of the commonest.
+_USUAL = 0.25
 
 
 class Evidence(NamedTuple):
@@ -31,6 +33,8 @@ class Evidence(NamedTuple):
     support: Support | None
     #: Whether the actions look uniform, whatever the state.
     uniform: bool
+    #: The actions that are common where they are taken. None if all with evidence are.
+    common: Support | None
 
 
 _WEIGHED: WeakKeyDictionary[Transitions, Evidence] = WeakKeyDictionary()
@@ -120,13 +124,14 @@ def _grow(log: Transitions) -> Evidence:
     least_share = _FOR_EACH_AXIS * domain.states.dim / log.n
 
     def supported(rows: Array) -> Array:
+        """(2, classes): which have evidence, and which of those are common."""
         counts = np.bincount(taken[rows], minlength=count)
         top = counts.max()
         enough = max(min(_COMMON * top, least_share * len(rows)), min(_FEWEST, top / 4))
         allowed = counts >= enough
         if isinstance(space, Joint):
-            return _rectangle(allowed.reshape(space.shape), counts.reshape(space.shape)).ravel()
-        return allowed
+            allowed = _rectangle(allowed.reshape(space.shape), counts.reshape(space.shape)).ravel()
+        return np.stack([allowed, allowed & (counts >= _USUAL * top)])
 
     normals, cuts = np.zeros((2**_DEPTH - 1, domain.states.dim)), np.ones(2**_DEPTH - 1)
     leaves, varies = [], False
@@ -144,14 +149,17 @@ def _grow(log: Transitions) -> Evidence:
         else:
             leaves.append((depth, node + 1 - 2**depth, supported(rows)))
     deepest = leaves[-1][0]
-    allowed = np.empty((2**deepest, count), bool)
+    masks = np.empty((2**deepest, 2, count), bool)
     for depth, place, mask in leaves:
-        allowed.reshape(2**depth, -1, count)[place] = mask
+        masks.reshape(2**depth, -1, 2, count)[place] = mask
     totals = np.bincount(taken, minlength=count)
     uniform = not varies and bool(totals.min() >= 0.5 * totals.max())
-    if allowed.all():
-        return Evidence(None, uniform)
-    if (allowed == allowed[0]).all():
-        allowed = allowed[:1]
-    inner = len(allowed) - 1
-    return Evidence(Support(domain, normals[:inner], cuts[:inner], allowed), uniform)
+
+    def tree(allowed: Array) -> Support:
+        inner = len(allowed) - 1
+        return Support(domain, normals[:inner], cuts[:inner], np.ascontiguousarray(allowed))
+
+    allowed, common = masks.swapaxes(0, 1)
+    support = tree(allowed[:1] if (allowed == allowed[0]).all() else allowed)
+    rare = (allowed != common).any()
+    return Evidence(None if allowed.all() else support, uniform, tree(common) if rare else None)

@@ -30,7 +30,7 @@ class Logged:
         self.log, self.name, self.domain = log, log.name, log.domain
         self.fingerprint, self.fold = log.fingerprint, (0, 1)
         self._sample, self._seed = log.sample, 0
-        self.support, even = weigh(log)
+        self.support, even, self.common = weigh(log)
         self.shared = even and getattr(log.domain.actions, "n", 0) > _FEW_ACTIONS
 
     def __getstate__(self) -> dict[str, Any]:

@@ -31,6 +31,8 @@ MOST_AXES = 3
 _GRID_ERROR = 0.014
 #: The numbers that GMRES may keep, and how often it starts again.
 _KRYLOV_NUMBERS, _RESTARTS = 2**24, 20
+#: Its fewest and its most steps before that.
+_SHALLOW, _DEEP = 40, 600
 
 Gram = Callable[[Array], Array]
 
@@ -140,13 +142,18 @@ class GridBasis:
         moment -= move * ones
         square += move * (move * weight - 2 * mean)
         offset, weights = start.offset + move, self._last * (square > least)
-        for _ in range(_RESTARTS):  # the goal depends on the noise, which the fit reveals
+        # Rows' weights slow the solver only where they are slight, and the next fit goes on there.
+        weighted = weight < 1 - 1e-9
+        for attempt in range(_RESTARTS):  # the goal depends on the noise, which the fit reveals
             coefficients = self._lattice(weights)
             left = moment - gram(coefficients)
             variance = max(square - inner(coefficients, moment + left), least)
             error = statistical_error(self, variance, samples.n)
             goal = max(self.tolerance * error, 10 * RESOLUTION * math.sqrt(max(square, least)))
-            change = self._solve(gram, left - self.ridge * weights, goal)
+            change = np.zeros_like(left)
+            if not (weighted and attempt):
+                depth = _SHALLOW if weighted else _DEEP
+                change = self._solve(gram, left - self.ridge * weights, goal, depth=depth)
             if not change.any():
                 q = self.function(
                     weights, offset + (float(left.sum()) / weight if centred else 0.0)
@@ -158,7 +165,9 @@ class GridBasis:
             "tolerance. Use a larger ridge, or Nystrom."
         )
 
-    def _solve(self, gram: Gram, side: Array, goal: float = 0.0, drop: float = 1e-9) -> Array:
+    def _solve(
+        self, gram: Gram, side: Array, goal: float = 0.0, drop: float = 1e-9, depth: int = _DEEP
+    ) -> Array:
         """(G·K + λ)⁻¹·side, or zero if `side` is within `goal` already.
 
         Made symmetric for conjugate gradients, the system would square the modes' misfit to K.
@@ -176,7 +185,7 @@ class GridBasis:
         target = (modes.measure(side) / root).ravel()
         if (norm := float(np.linalg.norm(target))) <= goal:
             return np.zeros_like(side)
-        depth = int(np.clip(_KRYLOV_NUMBERS // side.size, 40, 600))
+        depth = int(np.clip(_KRYLOV_NUMBERS // side.size, _SHALLOW, depth))
         return weights(gmres(apply, target, max(drop * norm, goal / 2), depth, restarts=1))
 
     def preconditioner(self, samples: Samples) -> Callable[[Array], Array]:

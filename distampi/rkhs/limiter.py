@@ -22,7 +22,7 @@ class Limiter:
 
     @cached_property
     def _bounded(self) -> Array:
-        return (np.isfinite(self.low) | np.isfinite(self.high)).any(axis=1)
+        return np.asarray((np.isfinite(self.low) | np.isfinite(self.high)).any(axis=1))
 
     def binds(self, states: Array) -> Array:
         """The indices of the states that have a finite bound."""

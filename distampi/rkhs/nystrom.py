@@ -143,7 +143,7 @@ class NystromBasis:
             coarse = self._may_widen and not self.resolves(at.weights, self.tolerance * error)
             if coarse and (not attempt or self.widen()):
                 continue
-            # Weights slow the solver only where they are slight, and the next fit goes on from here.
+            # Weights slow it only where they are slight, and the next fit goes on from here.
             if outcome == "solved" or (outcome == "slow" and weight < n):
                 q = self.function(at.weights, offset + (at.mean * n / weight if centred else 0.0))
                 return Fit(q, math.sqrt(max(at.mean_square, 0.0)), error, at.energy)

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from distampi.batch import Batch
-from distampi.bellman.backups import Backup, Given
+from distampi.bellman.backups import Backup, Given, Greedy
 from distampi.bellman.policy import Policy
+from distampi.bellman.support import Support
 from distampi.data.folder import Folder
 from distampi.data.simulated import Simulated
 from distampi.data.source import Archive, Draw, Source, generator
@@ -87,6 +88,12 @@ class Run:
         self.ledgers.append(Ledger(steps=2 * self.probes.n))
         return not all(map(np.array_equal, first, second))
 
+    @property
+    def common(self) -> Support | None:
+        """A log's common actions, if it has rare ones too. A regularised policy needs them all."""
+        greedy = isinstance(self.source, Logged) and isinstance(self.backup, Greedy)
+        return self.source.common if greedy else None  # type: ignore[attr-defined]
+
     def at_probes(self, q: QFunction | GivenQ) -> Array:
         return q(self.probes.states, self.probes.actions)
 
@@ -97,7 +104,7 @@ class Run:
 
     def archive(self, iteration: int, steps: int) -> Archive | None:
         scale = self.source.log.scale if isinstance(self.source, Logged) else None
-        return self.keep_in and Archive(self.keep_in, iteration, steps, scale)
+        return Archive(self.keep_in, iteration, steps, scale) if self.keep_in else None
 
     @contextmanager
     def setting_up(self) -> Iterator[None]:
@@ -125,7 +132,7 @@ class Run:
             return owner.policy.q  # type: ignore[union-attr]  # it needs no checks, and no threads
         return GivenQ(given, zero.actions)
 
-    def level_noise(self, fit: Fit, n: int) -> float:
+    def level_noise(self, fit: Fit, n: float) -> float:
         """The noise in the mean of one fit to n samples, where the policy goes.
 
         Only one action's samples count there, in part of the states.

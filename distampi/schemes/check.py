@@ -97,7 +97,8 @@ def by_held_out(run: Run, policy: Policy, rows: Batch, starts: Array) -> Check:
         visits, share = visits + share, onward @ share
     visits /= 1 - share.sum()
     claimed, error = values(policy, starts, None).mean(), np.linalg.norm(visits * gaps)
-    return Check(*map(float, (claimed, visits @ gaps, error, visits @ np.abs(rows.rewards))))
+    gap, stakes = (float(visits @ each) for each in (gaps, np.abs(rows.rewards)))
+    return Check(float(claimed), gap, float(error), stakes)
 
 
 def _followers(

@@ -20,6 +20,7 @@ from distampi.logs.source import Logged
 from distampi.method import Settings
 from distampi.rkhs.function import QFunction
 from distampi.schemes import stages
+from distampi.schemes.admission import admitted
 from distampi.schemes.base import Iteration, Run
 from distampi.schemes.fixed_point import settle
 from distampi.schemes.judges import ByEpisodes, ByHeldOutRows
@@ -63,6 +64,8 @@ class Default:
         start = replace(
             before, limits=value_limits(domain, before, rows, regression.local, state.rewards)
         )
+        if run.common and state.current.q:
+            start = replace(start, support=admitted(run.common, before, rows))
         if self._mixes and isinstance(start.q, QFunction):
             earlier = start.earlier and regression.carried(start.earlier)
             start = replace(start, q=regression.carried(start.q), earlier=earlier)

@@ -15,7 +15,7 @@ from distampi.rkhs.basis import Fit
 from distampi.rkhs.function import QFunction
 from distampi.spaces import Array
 
-MOST_FITS = 200
+MOST_FITS = 100
 #: A change of Q is taken to go on for at most so many more fits.
 REACH = 30
 #: Q only wanders if it gets less far than this share of its steps.
@@ -77,7 +77,7 @@ def _shared(change: Array, count: int, exact: bool) -> float:
     """
     if exact:
         return float(change.mean())
-    exceptions = count / MOST_FITS / 2
+    exceptions = count / MOST_FITS / 4
     return float(np.clip(0, *np.quantile(change, [exceptions, 1 - exceptions])))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from distampi.bellman.backups import Given, Minimax
+from distampi.data.simulated import Simulated
 from distampi.data.source import Draw, generator
 from distampi.evaluation import Rollout
 from distampi.logs.source import Logged
@@ -22,7 +23,7 @@ Figures = dict[str, Any]
 
 
 def _score(run: Run, state: DefaultState, found: Check, fit: Fit, level_error: float) -> Score:
-    """The scale is what the policy gains on random actions, within a tenth and all of the stakes."""
+    """The scale is the policy's gain on random actions, but from a tenth to all of the stakes."""
     scale = found.stakes if state.random is None else abs(found.earned - state.random)
     scale = np.clip(scale, 0.1 * found.stakes, found.stakes) + 1e-3 * run.at_probes(fit.q).std()
     noise = math.hypot(level_error, fit.statistical_error)
@@ -38,7 +39,7 @@ def _finish(run: Run, state: DefaultState, failed: Score | None) -> Figures:
     if not failed:
         return {}
     found, logged = failed.check, run.source.rows is not None
-    repair = "Raise n, or give the problem `initial_states` and no `sample_states`."
+    repair = "Raise n. If only the returns matter, give `initial_states` and no `sample_states`."
     if logged:
         repair = "Log more rows where the policy goes; `coverage` shows what the log holds."
     elif abs(found.outside) > ACCURATE * failed.scale / 2:
@@ -70,7 +71,11 @@ class ByHeldOutRows:
             rows, policy = source.held_out(draw), state.current.policy(run)
             found = check.by_held_out(run, policy, rows, source.starts)
             state.score, figures = _score(run, state, found, fit, 0.0), _figures(found)
-        failed = state.score if state.score and not state.score.within(ACCURATE, 3) else None
+        score = state.score
+        # The claim is about as uncertain as a check by all of the rows would be.
+        share = math.sqrt(source.spare_rows / draw.n)
+        unsure = score and share * score.check.error > ACCURATE * score.scale
+        failed = score if score and (unsure or not score.within(ACCURATE, 3)) else None
         if failed and not state.stage:
             state.begin_stage("the claim is off")
         elif draw.n == source.rows or state.count == stages.MOST:
@@ -85,7 +90,6 @@ class ByEpisodes:
         self.run, self.state = run, state
         #: Only a lone player's returns rank policies.
         self._ranks = not isinstance(run.backup, Given | Minimax)
-        self._steers = run.source.steerable and self._ranks
 
     def __call__(self, draw: Draw, fit: Fit, level_error: float, *, endless: bool) -> Figures:
         run, state, last = self.run, self.state, self.state.score
@@ -94,7 +98,7 @@ class ByEpisodes:
         score, visited = self._play(fit, level_error)
         state.score, found = score, score.check
         self._keep_best(score)
-        if self._steers:
+        if self.state.follows:
             rng = generator(run.seed, "visited", state.iteration)
             older = [] if state.visited is None else [rng.choice(state.visited, len(visited))]
             state.visited = np.vstack([visited, *older])
@@ -103,13 +107,13 @@ class ByEpisodes:
         assert state.current.limits
         perfect = close and found.earned >= state.current.limits[1] - 1e-4 * score.scale
         explores = (state.stage, state.count) == (0, 1) and not perfect
-        explores &= self._steers or (self._may_lengthen and not close)
-        if not (explores or (perfect and self._steers)) and self._averages(score, last):
+        explores &= self.state.follows or (self._may_lengthen and not close)
+        if not (explores or (perfect and self.state.follows)) and self._averages(score, last):
             return figures
         assert state.best_score
         room = state.stage + 1 < stages.MOST_STAGES
-        gains = state.gained and not perfect and (self._steers or not close)
-        mendable = room and (self._may_lengthen or self._steers or not state.stage)
+        gains = state.gained and not perfect and (self.state.follows or not close)
+        mendable = room and (self._may_lengthen or self.state.follows or not state.stage)
         if not (explores or (mendable and (gains or not state.best_score.within(ACCURATE)))):
             figures |= self._conclude(state.best_score, endless)
             accurate = state.best_score.within(ACCURATE, 0)
@@ -119,22 +123,32 @@ class ByEpisodes:
         return figures
 
     def _play(self, fit: Fit, level_error: float) -> tuple[Score, Array]:
-        """To rank on-policy means, the first check finds the episodes for a small standard error."""
+        """The first check finds how many episodes it takes to rank on-policy means."""
         run, state, n = self.run, self.state, self.run.method.n
-        count = state.episodes or check.episodes_for(run, 2 * n if self._steers else n / 4)
+        count = state.episodes or check.episodes_for(run, n / 4)
         found, visited = check.by_episodes(run, state.current.policy(run), count)
         score = _score(run, state, found, fit, level_error)
         if not state.episodes:
-            most = check.episodes_for(run, 32 * n) if self._steers else count
-            state.episodes = found.needs(2 * CLOSE * score.scale, count, most)
+            state.follows, state.episodes = self._ranks and self._may_follow(score), count
+            if state.follows:
+                least, most = (check.episodes_for(run, times * n) for times in (2, 32))
+                state.episodes = found.needs(2 * CLOSE * score.scale, least, most)
         return (score, visited) if state.episodes == count else self._play(fit, level_error)
+
+    def _may_follow(self, score: Score) -> bool:
+        """Given starts, it does unless τ is given too. Without, only if Q on τ is inaccurate."""
+        source = self.run.source
+        assert isinstance(source, Simulated)
+        if source.simulator.has("initial_states"):
+            return source.steerable
+        return not score.within(ACCURATE)
 
     def _keep_best(self, score: Score) -> None:
         state, best = self.state, self.state.best_score
         if best and self._ranks:
             gain, error = score.gain(best)
             state.gained |= best.stage < score.stage and gain > GAIN * score.scale + error
-            wins = score.beats(best, on_policy=self._steers)
+            wins = score.beats(best, on_policy=self.state.follows)
         else:
             wins = (
                 not best or best.stage == score.stage or abs(score.check.gap) < abs(best.check.gap)

@@ -5,7 +5,10 @@ import numpy as np
 from distampi.batch import Batch
 from distampi.bellman.policy import Policy
 from distampi.schemes.local import Local
-from distampi.spaces import Domain
+from distampi.spaces import Array, Domain
+
+#: A cell that differs from those around it by so many standard errors keeps all of that.
+STANDS_OUT = 5
 
 
 def value_limits(
@@ -26,16 +29,42 @@ def value_limits(
 
 
 def _by_cells(rows: Batch, local: Local) -> tuple[float, float]:
-    """E rewards / E (1 − discounts): what a cell would be worth if it always led to itself.
+    """A cell's mean reward might be paid for ever, and a reward that ends an episode only once.
 
-    Each end moves out by the range of its neighbours, which allows for noise and for a peak within
-    a cell, but hardly beyond what single rows show.
+    Each end moves out by the range of the means nearby, which allows for a peak within a cell, but
+    hardly beyond what single rows show.
     """
-    leaks = local.sums(local.index, 1 - rows.discounts)
-    worth = local.sums(local.index, rows.rewards) / np.where(leaks, leaks, np.nan)
-    low, high = (end.reduce(worth[local.near]) for end in (np.fmin, np.fmax))
-    single = np.quantile(rows.rewards / (1 - rows.discounts), [0, 0.002, 0.998, 1])
-    return (
-        max(np.nanmin(2 * low - high), 2 * single[0] - single[1]),
-        min(np.nanmax(2 * high - low), 2 * single[3] - single[2]),
-    )
+    worth, goes_on = rows.rewards / (1 - rows.discounts), rows.discounts > 0
+    ends = list(worth[~goes_on])
+    if goes_on.any():
+        means = _denoised(local, local.index[goes_on], worth[goes_on])[local.near]
+        low, high = np.fmin.reduce(means), np.fmax.reduce(means)
+        single = np.quantile(worth[goes_on], [0, 0.002, 0.998, 1])
+        ends.append(max(np.nanmin(2 * low - high), 2 * single[0] - single[1]))
+        ends.append(min(np.nanmax(2 * high - low), 2 * single[3] - single[2]))
+    return min(ends), max(ends)
+
+
+def _denoised(local: Local, cells: Array, values: Array) -> Array:
+    """Each cell's mean, or NaN if it is empty, by Haar shrinkage (Donoho and Johnstone 1994).
+
+    Down the tree, a node keeps the share of its difference from its parent that noise does not
+    explain at its depth.
+    """
+    counts, sums = (local.sums(cells, each) for each in (np.ones(len(cells)), values))
+    own = (sums / np.maximum(counts, 1)).take(cells)
+    noise = np.sum((values - own) ** 2) / max(len(cells) - np.count_nonzero(counts), 1)
+    for depth in range(len(counts).bit_length()):
+        rows, total = (x.reshape(2**depth, -1, x.shape[1]).sum(axis=1) for x in (counts, sums))
+        means, variances = total / np.maximum(rows, 1), noise / np.maximum(rows, 1)
+        if not depth:
+            shrunk = parents = means
+            continue
+        details = np.where(rows, means - parents.repeat(2, axis=0), 0)
+        share = max(0, 1 - variances[rows > 0].sum() / 2 / (np.sum(details**2) or 1))
+        shrunk = shrunk.repeat(2, axis=0) + share * details
+        shrunk, parents = (
+            np.where((means - shrunk) ** 2 > STANDS_OUT**2 * variances, means, shrunk),
+            means,
+        )
+    return np.where(counts, shrunk, np.nan)

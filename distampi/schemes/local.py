@@ -54,7 +54,7 @@ class Cells:
 class Fitted(NamedTuple):
     """Each row's cell, and its target and fit less Q's offset."""
 
-    index: Array
+    cells: Array
     targets: Array
     values: Array
 
@@ -79,7 +79,9 @@ class Local:
         self.cells = Cells(regions, domain.actions, np.ones((regions.count, width)))
         self.index = self.cells(rows)
         self.counts = self.sums(self.index, np.ones(rows.n))
-        points = KernelFeatures(box, Gaussian(lengthscale=lengths), rows.states).embed(rows.states)
+        points = KernelFeatures(box, Gaussian(lengthscale=tuple(lengths)), rows.states).embed(
+            rows.states
+        )
         self.near = _neighbours(
             points, self.index // width, regions.count, min(3 * box.dim + 3, 16)
         )
@@ -101,7 +103,7 @@ class Local:
         """
         residuals, counts, others = rows.targets - rows.values, self.counts, self.near[1:]
         residuals -= np.median(residuals)
-        below = 2 * self.sums(rows.index, np.minimum(residuals, 0) ** 2)
+        below = 2 * self.sums(rows.cells, np.minimum(residuals, 0) ** 2)
         nearby = below[others].sum(axis=0) / np.maximum(counts[others].sum(axis=0), 1) + 1e-300
         usual = float(np.median(nearby[counts > 0]))
         spread = SPREAD * np.subtract(*np.quantile(rows.targets, [0.99, 0.25]))
@@ -109,7 +111,7 @@ class Local:
             weights = np.minimum(max(LARGE**2 * usual, spread**2), nearby) / nearby
             shares = weights**2 / np.sum(weights**2 * counts)
             usual = max(usual, float(np.sum(shares * below)))
-        self.noise = math.sqrt(max(usual, np.sum(shares * self.sums(rows.index, residuals**2))))
+        self.noise = math.sqrt(max(usual, np.sum(shares * self.sums(rows.cells, residuals**2))))
         weights[counts == 0] = 1
         self.cells = replace(
             self.cells, weights=weights if weights.min() < SLIGHT else 0 * weights + 1

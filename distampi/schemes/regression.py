@@ -72,10 +72,13 @@ class Regression:
             prior = selection.chosen(method, source.domain, rows, smoothest, first=first)
             density = rules.peak_density(source)
         # A grid is even, and a fine one costs the head more than a few rows cost the workers.
-        uneven, fine = on_policy or jumps, rows.n == n and (prior.unsure or first)
-        if (uneven or fine) and not (method.basis or needs_grid(method)):
+        fine = rows.n == n and (jumps or prior.unsure or first)
+        if (on_policy or fine) and not (method.basis or needs_grid(method)):
             method = method.replace(basis=Nystrom())
-        if uneven and isinstance(method.basis, Nystrom) and not method.basis.precision:
+        rough = (
+            jumps or on_policy or source.steerable
+        )  # then float32 resolves all that the basis can
+        if rough and isinstance(method.basis, Nystrom) and not method.basis.precision:
             method = method.replace(basis=method.basis.replace(precision="float32"))
         settings = prior.settings(method, source.domain, n, density)
         self.adopt(settings, on_policy=on_policy)

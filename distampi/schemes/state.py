@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from distampi.bellman.policy import Policy
 from distampi.method import Settings
 from distampi.rkhs.function import QFunction
@@ -21,13 +23,16 @@ class Answer:
     earlier: QFunction | None = None
     limits: tuple[float, float] | None = None
     settings: dict[str, Any] = field(default_factory=dict)
+    #: On a log with rarely tried actions, those that the policy may take in each region.
+    allowed: Array | None = None
 
     @staticmethod
     def of(policy: Policy, used: Settings) -> "Answer":
         assert isinstance(policy.q, QFunction)
         chosen = {"evaluation", "kernel", "ridge", "basis"}
         settings = used.model_dump(mode="json", include=chosen, exclude_none=True)
-        return Answer(policy.q, policy.earlier, policy.limits, settings)
+        allowed = policy.support.allowed.astype(np.uint8) if policy.support else None
+        return Answer(policy.q, policy.earlier, policy.limits, settings, allowed)
 
     def shifted(self, shift: float) -> "Answer":
         """With a constant added to Q, and room for that in the limits."""
@@ -40,10 +45,14 @@ class Answer:
     def policy(self, run: Run) -> Policy:
         q = self.q or run.initial_q(zero_q(run.method, run.source.domain))
         limits = self.limits and (self.limits[0], self.limits[1])  # a checkpoint has a list
-        return replace(run.policy(q, self.earlier), limits=limits)
+        policy = replace(run.policy(q, self.earlier), limits=limits)
+        if not (common := run.common):
+            return policy
+        allowed = common.allowed if self.allowed is None else self.allowed.astype(bool)
+        return replace(policy, support=replace(common, allowed=allowed))
 
     def used(self, run: Run) -> Settings:
-        return Settings(**dict(run.method) | self.settings | {"backup": run.backup})
+        return Settings.of(run.method, run.source.domain, **self.settings)
 
 
 @dataclass
@@ -67,7 +76,8 @@ class DefaultState:
     #: The episodes of each check, and the return of random actions.
     episodes: int = 0
     random: float | None = None
-    #: States that the policies visited, half of them by the last.
+    #: Whether samples follow the policy, and states that it visited: half of them under the last.
+    follows: bool = False
     visited: Array | None = None
 
     def begin_stage(self, reason: str) -> None:

@@ -132,8 +132,11 @@ class _Watch:
             "reference_n": point.reference and point.reference.n,
             "held_back": ", ".join(held) or None,
             "used_iterations": solution.history.num_rows,
-            **{f"used_{c}": history[c][-1] for c in ("ridge", "basis", "basis_size", "threads")},
-            "used_m": history["steps"][-1],
+            "used_ridge": settings["ridge"],
+            "used_basis": settings["basis"]["kind"],
+            "used_basis_size": solution.basis_size,
+            "used_threads": history["threads"][-1],
+            "used_m": solution.steps,
             "used_tolerance": settings.get("basis", {}).get("tolerance"),
             "settings": json.dumps(settings, default=lambda array: list(np.shape(array))),
         }

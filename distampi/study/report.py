@@ -170,7 +170,7 @@ def _of_run(folder: Folder, problem: Any) -> Page:
         "status": f"{solution.status} after {len(history)} iterations",
         "simulator steps": number(solution.simulator_steps),
         "seconds": number(sum(row["seconds"] for row in history)),
-        "basis": f"{history[-1]['basis']} of size {history[-1]['basis_size']:,}",
+        "basis": f"{solution.settings['basis']['kind']} of size {solution.basis_size:,}",
     }
     if problem is not None and problem.domain != solution.domain:
         raise SettingsError(

@@ -126,6 +126,5 @@ def completed(
         faster = costs.grid_seconds(regular, domain, n) < costs.nystrom_seconds(basis, domain, n)
         if given or needs_grid(method) or (fits and faster):
             basis = regular
-    filled = {"evaluation": evaluation(method.evaluation), "backup": method.backup_for(domain)}
-    filled |= {"kernel": chosen, "ridge": penalty, "basis": basis}
-    return Settings(**dict(method) | filled)
+    parts = {"evaluation": evaluation(method.evaluation), "kernel": chosen, "basis": basis}
+    return Settings.of(method, domain, ridge=penalty, **parts)

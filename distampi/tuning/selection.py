@@ -60,14 +60,16 @@ class Prior:
         ridge = max(self.ratio / (n * POOLED), _LEAST_RIDGE)
         if dim <= MOST_AXES:  # without noise, a grid would grow until it interpolated the samples
             lengths = kernel.lengthscales(rules.kernel_axes(domain))[:dim]
-            freedom = min(n / count / _SAMPLES_EACH, 20 * n ** (1 / 3))
+            freedom = min(n / count / _SAMPLES_EACH, min(4 * dim**2, 20) * n ** (1 / 3))
             ridge = max(ridge, ridge_for(kernel.replace(lengthscale=lengths), dim, freedom) / count)
         ridge = float(f"{ridge:.2g}")
         if method.ridge:
             ridge = rules.ridge(method, domain, kernel.smoothness, method.n)
         growth = (self.at_ridge / ridge) ** (dim / (2 * min(kernel.smoothness, 6) + dim))
         most = min(
-            CENTERS * min(max(dim, 2), 4) * math.sqrt(n), n / (4 * count), rules.MOST_CENTERS
+            CENTERS * min(rules.kernel_axes(domain), 4) * math.sqrt(n),
+            n / (4 * count),
+            rules.MOST_CENTERS,
         )
         size = int(max(2, min(_SPARE * self.freedom * growth + 32, most)))
         return rules.completed(method.replace(kernel=kernel, ridge=ridge), domain, n, size, density)
