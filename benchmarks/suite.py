@@ -29,7 +29,7 @@ ROWS, ONE = 20_000, da.Local(threads=1)
 #: For each rule, what to patch under distampi.schemes to do without it.
 RULES = {
     "nothing": {},
-    "weights": {"local.SLIGHT": 0},
+    "weights": {"local.JUMP": 0},
     "limiter": {"local.Local.limiter": lambda *_: None},
     "limits by mean rewards": {"limits._by_cells": lambda *_: (-1e100, 1e100)},
     "paired actions": {"default.paired_actions": lambda *_: 1},

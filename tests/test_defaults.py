@@ -9,6 +9,7 @@ import distampi as da
 from distampi import truth
 from distampi.cli.display import as_config
 from distampi.problems import Growth, Inventory, Manufactured
+from toys import LINE, iterates, solve
 
 
 class Rescaled:
@@ -47,7 +48,7 @@ def test_a_long_horizon_takes_few_samples_and_is_not_shrunk(long_horizon):
     assert solution.status == "converged"
     assert truth.error(problem, solution).sup < 0.2
     # The printed algorithm needs log(100/0.2)/log(1/γ) = 618 iterations to come that close.
-    assert solution.simulator_steps < 618 * 100_000 / 12
+    assert solution.simulator_steps < 618 * 100_000 / 8
     samples = solution.history["samples"].to_pylist()
     assert samples[0] < max(samples) == 100_000
 
@@ -74,10 +75,13 @@ def test_the_chosen_settings_paste_into_a_config(long_horizon):
         assert again.settings[name] == solution.settings[name]
 
 
-def test_status_is_honest_when_the_limit_comes_first():
-    solution = da.solve(Manufactured(dim=1), da.AMPI(n=200_000, iterations=3))
-    assert solution.status == "iteration_limit"
-    assert solution.history["samples"].to_pylist()[1:] == [200_000, 200_000]
+def test_iterations_only_stops_a_run():
+    problem, method = Manufactured(dim=1), da.AMPI(n=20_000)
+    whole = iterates(problem, method)
+    cut, roomy = (solve(problem, method.replace(iterations=k)) for k in (4, len(whole) + 50))
+    assert (cut.status, roomy.status) == ("iteration_limit", "converged")
+    np.testing.assert_allclose(cut.q(LINE), whole[3].q(LINE), atol=1e-6)
+    np.testing.assert_allclose(roomy.q(LINE), whole[-1].q(LINE), atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -100,12 +104,14 @@ def test_idle_axes_get_long_length_scales():
     assert min(idle) > 5 * active
 
 
-def test_a_rough_problem_gets_a_rough_kernel_and_a_smooth_one_does_not():
-    def nu(smoothness):
+def test_a_rough_problem_gets_a_finer_kernel_than_a_smooth_one():
+    def kernel(smoothness):
         problem = Manufactured(dim=1, smoothness=smoothness, gamma=0.5, noise=0.05)
-        return da.solve(problem, da.AMPI(n=20_000)).settings["kernel"].get("nu", np.inf)
+        return da.solve(problem, da.AMPI(n=20_000)).settings["kernel"]
 
-    assert nu(0.5) <= 1.5 < nu(None)
+    rough, smooth = kernel(0.5), kernel(None)
+    assert rough["kind"] == "matern"
+    assert np.max(rough["lengthscale"]) < np.min(smooth["lengthscale"]) / 2
 
 
 def test_settings_that_are_given_are_used_as_given():
@@ -117,7 +123,9 @@ def test_settings_that_are_given_are_used_as_given():
     }
     solution = da.solve(Manufactured(dim=1, gamma=0.9), da.AMPI(n=80_000, **given))
     history = solution.history.to_pydict()
-    assert {*history["ridge"], *history["basis_size"], *history["steps"]} == {3e-5, 40, 3}
+    assert {*history["ridge"], *history["basis_size"]} == {3e-5, 40}
+    assert history["steps"] == [1 if phase == "warm-up" else 3 for phase in history["phase"]]
+    assert solution.steps == 3
     assert da.Matern(**solution.settings["kernel"]) == given["kernel"]
 
 

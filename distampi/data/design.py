@@ -20,8 +20,8 @@ from distampi.spaces import Array, Box
 ON_POLICY = 0.75
 #: How far they lie from those: between these shares of the visited states' own spread.
 _NEAREST, _FARTHEST = 0.01, 0.2
-#: Actions are paired if n leaves each of them so many states.
-_FEWEST_STATES = 500
+#: Actions are paired if each then has so many states, in all and in a group of blocks.
+_FEWEST_STATES, _LARGEST_GROUP = 500, 2**17
 
 
 def paired_actions(simulator: Simulator, n: int) -> int:
@@ -29,7 +29,7 @@ def paired_actions(simulator: Simulator, n: int) -> int:
     space = simulator.domain.actions
     if isinstance(space, Box):
         return 4 if n >= 4 * _FEWEST_STATES else 1
-    return 1 if simulator.masked or n < space.n * _FEWEST_STATES else space.n
+    return 1 if simulator.masked or min(n, _LARGEST_GROUP) < space.n * _FEWEST_STATES else space.n
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +48,7 @@ class Design:
 
     @property
     def _groups(self) -> int:
-        return -(-self.n // (self.paired * 2 * block_size(self.n)))
+        return -(-self.n // min(self.paired * 2 * block_size(self.n), _LARGEST_GROUP))
 
     @property
     def blocks(self) -> int:

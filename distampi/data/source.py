@@ -37,6 +37,10 @@ class Draw(Protocol):
     def simulates(self) -> bool:
         """Whether loading a block runs the user's code."""
 
+    @property
+    def paired(self) -> int:
+        """So many blocks in a row have one action each, and only together are a sample of τ."""
+
     def rows(self, blocks: int) -> int:
         """The samples in so many blocks, counted from the first."""
 
@@ -51,6 +55,7 @@ class EvenBlocks:
 
     n: int
     block_size: int
+    paired = 1
 
     @property
     def blocks(self) -> int:

@@ -24,7 +24,7 @@ _BLIND_DEPTH = 4
 #: An action has evidence if it is this common beside the region's commonest, or if at its share the
 #: whole log would hold so many rows for each axis. Either way it needs a few rows in the region.
 _COMMON, _FOR_EACH_AXIS, _FEWEST = 0.1, 128, 8
-#: One is common if it has this share of the rows of the commonest.
+#: One is common unless it has clearly less than this share of the commonest one's rows.
 _USUAL = 0.25
 
 
@@ -131,7 +131,7 @@ def _grow(log: Transitions) -> Evidence:
         allowed = counts >= enough
         if isinstance(space, Joint):
             allowed = _rectangle(allowed.reshape(space.shape), counts.reshape(space.shape)).ravel()
-        return np.stack([allowed, allowed & (counts >= _USUAL * top)])
+        return np.stack([allowed, allowed & (counts + 2 * np.sqrt(counts + 1) >= _USUAL * top)])
 
     normals, cuts = np.zeros((2**_DEPTH - 1, domain.states.dim)), np.ones(2**_DEPTH - 1)
     leaves, varies = [], False

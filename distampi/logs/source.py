@@ -151,7 +151,7 @@ class _Shards:
     iteration: int
     shards: Array
     counts: Array
-    simulates = False
+    simulates, paired = False, 1
 
     @property
     def n(self) -> int:

@@ -143,8 +143,10 @@ class NystromBasis:
             coarse = self._may_widen and not self.resolves(at.weights, self.tolerance * error)
             if coarse and (not attempt or self.widen()):
                 continue
-            # Weights slow it only where they are slight, and the next fit goes on from here.
-            if outcome == "solved" or (outcome == "slow" and weight < n):
+            # The default's next fit goes on from here, so with weights or without float64 it need
+            # not wait: both slow the solver only in what hardly counts.
+            patient = not centred or (weight == n and self._may_widen)
+            if outcome == "solved" or (outcome == "slow" and not patient):
                 q = self.function(at.weights, offset + (at.mean * n / weight if centred else 0.0))
                 return Fit(q, math.sqrt(max(at.mean_square, 0.0)), error, at.energy)
             if outcome == "slow" and not self.widen():  # these samples are unlike the pilot

@@ -107,8 +107,8 @@ class Pooled:
         return total
 
     def head(self, n: int) -> "Pooled":
-        part = copy.copy(self)
-        part._blocks = min(self._blocks, -(-n * self._blocks // self.n))
+        part, paired = copy.copy(self), self._order.draw.paired
+        part._blocks = min(self._blocks, paired * -(-n * self._blocks // (paired * self.n)))
         return part
 
     def labelled(self, labelling: Labelling) -> "Pooled":

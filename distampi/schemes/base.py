@@ -78,8 +78,7 @@ class Run:
         """Fixed pairs from τ, at which changes of Q are measured."""
         return self.source.pilot(PROBES, generator(self.seed, "probes"))
 
-    @cached_property
-    def noisy(self) -> bool:
+    def has_noise(self) -> bool:
         """Whether it is a simulator, and some pairs give two different transitions."""
         if not isinstance(self.source, Simulated):
             return False

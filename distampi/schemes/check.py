@@ -68,9 +68,11 @@ def episodes_for(run: Run, steps: float) -> int:
     return max(_FEWEST_EPISODES, int(steps / _length(run)))
 
 
-def by_episodes(run: Run, policy: Policy | None, count: int, round: int = 0) -> tuple[Check, Array]:
+def by_episodes(
+    run: Run, policy: Policy | None, count: int, *, noisy: bool, round: int = 0
+) -> tuple[Check, Array]:
     """Also some of the states that they visited. Within a round, policies meet the same luck."""
-    draw = episodes.Episodes(run.seed, count, policy, _length(run), _NOTES, round, run.noisy)
+    draw = episodes.Episodes(run.seed, count, policy, _length(run), _NOTES, round, noisy)
     played = episodes.gather(run.samples(draw))
     # Q stands in for the rest of an episode, where it is taken to be off by as much again.
     gain = 1 / (1 - float(played.left.mean()))

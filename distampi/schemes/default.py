@@ -40,7 +40,7 @@ class Default:
             self._warm_up.append(n)
         self._judge = (ByHeldOutRows if run.source.rows else ByEpisodes)(run, state)
         if not state.current.settings:
-            state.stage = -len(self._warm_up)
+            state.stage, state.noisy = -len(self._warm_up), run.has_noise()
 
     @property
     def status(self) -> Status:
@@ -68,7 +68,7 @@ class Default:
             start = replace(start, support=admitted(run.common, before, rows))
         if self._mixes and isinstance(start.q, QFunction):
             earlier = start.earlier and regression.carried(start.earlier)
-            start = replace(start, q=regression.carried(start.q), earlier=earlier)
+            start = replace(start, q=regression.start_at(start.q), earlier=earlier)
         policy, fit, fits = settle(regression.fit, start, rows, run.source.feasible, whole=whole)
 
         state.iteration, state.count, state.reason = state.iteration + 1, state.count + 1, None
@@ -99,7 +99,7 @@ class Default:
     def _phase(self) -> str:
         if self.state.stage < 0:
             return "warm-up"
-        return "whole box" if self.state.visited is None else "on-policy"
+        return "on-policy" if self.state.on_policy else "whole box"
 
     @property
     def _evaluation(self) -> Evaluation:
@@ -118,10 +118,10 @@ class Default:
         run, state, source = self.run, self.state, self.run.source
         n = self._warm_up[state.stage] if state.stage < 0 else run.method.n
         if isinstance(source, Simulated):
-            paired = paired_actions(source.simulator, n)
-            return Design(
-                run.seed, state.iteration, n, paired, policy, steps, state.visited, run.noisy
-            )
+            # LSTD and BRM correct for noise that is independent from row to row.
+            paired = paired_actions(source.simulator, n) if self._evaluation.one_pass else 1
+            visited = state.visited if state.on_policy else None
+            return Design(run.seed, state.iteration, n, paired, policy, steps, visited, state.noisy)
         assert isinstance(source, Logged)
         if state.stage >= 0 and not state.count:  # the check needs rows of its own
             n = min(n, source.rows - source.spare_rows)
@@ -131,7 +131,7 @@ class Default:
         self, draw: Draw, policy: Policy, evaluation: Evaluation
     ) -> tuple[Regression, Settings]:
         """A stage's first iteration chooses its settings. On-policy, each has new centres."""
-        run, state, on_policy = self.run, self.state, self.state.visited is not None
+        run, state, on_policy = self.run, self.state, self.state.on_policy
         last = state.current.used(run) if state.current.settings else None
         kernel = last.kernel if last else rules.kernel(run.method.kernel, run.source.domain)
         archive = run.archive(state.iteration, evaluation.rollout_steps)

@@ -16,18 +16,22 @@ from distampi.schemes import check, stages
 from distampi.schemes.base import Run
 from distampi.schemes.check import Check
 from distampi.schemes.stages import ACCURATE, CLOSE, GAIN, Score
-from distampi.schemes.state import DefaultState
+from distampi.schemes.state import Answer, DefaultState
 from distampi.spaces import Array
 
 Figures = dict[str, Any]
 
 
 def _score(run: Run, state: DefaultState, found: Check, fit: Fit, level_error: float) -> Score:
-    """The scale is the policy's gain on random actions, but from a tenth to all of the stakes."""
-    scale = found.stakes if state.random is None else abs(found.earned - state.random)
-    scale = np.clip(scale, 0.1 * found.stakes, found.stakes) + 1e-3 * run.at_probes(fit.q).std()
+    """The scale is the policy's gain on random actions, if that is clear and below the stakes."""
+    scale = found.stakes
+    if random := state.random:
+        gain = abs(found.earned - random.earned)
+        if gain > 3 * math.hypot(found.error, random.error) + 1e-6 * scale:
+            scale = min(gain, scale)
+    scale += 1e-3 * float(run.at_probes(fit.q).std())
     noise = math.hypot(level_error, fit.statistical_error)
-    return Score(found, state.stage, float(scale), noise, fit.statistical_error)
+    return Score(found, state.stage, scale, noise, fit.statistical_error)
 
 
 def _figures(found: Check) -> Figures:
@@ -93,40 +97,45 @@ class ByEpisodes:
 
     def __call__(self, draw: Draw, fit: Fit, level_error: float, *, endless: bool) -> Figures:
         run, state, last = self.run, self.state, self.state.score
-        if state.random is None:
-            state.random = check.by_episodes(run, None, check.episodes_for(run, 0))[0].earned
         score, visited = self._play(fit, level_error)
-        state.score, found = score, score.check
+        state.score, figures = score, _figures(score.check)
         self._keep_best(score)
-        if self.state.follows:
+        if state.follows:
             rng = generator(run.seed, "visited", state.iteration)
             older = [] if state.visited is None else [rng.choice(state.visited, len(visited))]
             state.visited = np.vstack([visited, *older])
-
-        figures, close = _figures(found), score.within(CLOSE)
         assert state.current.limits
-        perfect = close and found.earned >= state.current.limits[1] - 1e-4 * score.scale
-        explores = (state.stage, state.count) == (0, 1) and not perfect
-        explores &= self.state.follows or (self._may_lengthen and not close)
-        if not (explores or (perfect and self.state.follows)) and self._averages(score, last):
-            return figures
         assert state.best_score
-        room = state.stage + 1 < stages.MOST_STAGES
-        gains = state.gained and not perfect and (self.state.follows or not close)
-        mendable = room and (self._may_lengthen or self.state.follows or not state.stage)
-        if not (explores or (mendable and (gains or not state.best_score.within(ACCURATE)))):
-            figures |= self._conclude(state.best_score, endless)
-            accurate = state.best_score.within(ACCURATE, 0)
-            if accurate or not mendable:
-                return figures | _finish(run, state, None if accurate else state.best_score)
+        best, close = state.best_score, score.within(CLOSE)
+        perfect = close and score.check.earned >= state.current.limits[1] - 1e-4 * score.scale
+
+        # The first stage is left at once if averaging would not mend it.
+        flawed = not score.sound if state.follows else self._may_lengthen and not close
+        leaves = (state.stage, state.count) == (0, 1) and flawed
+        if not (leaves or (perfect and state.on_policy)) and self._averages(score, last):
+            return figures
+        may_gain = state.gained or (state.follows and not state.stage)
+        promising = leaves or (may_gain and not perfect and (state.follows or not close))
+        options = self._may_lengthen or state.follows or not state.stage
+        may_go_on = options and state.stage + 1 < stages.MOST_STAGES
+        if not (may_go_on and (promising or not best.within(ACCURATE))):
+            figures |= self._conclude(best, endless)
+            if (accurate := best.within(ACCURATE, 0)) or not may_go_on:
+                return figures | _finish(run, state, None if accurate else best)
         self._next_stage(score)
         return figures
+
+    def _check(self, answer: Answer | None, count: int, round: int = 0) -> tuple[Check, Array]:
+        policy = answer.policy(self.run) if answer else None
+        return check.by_episodes(self.run, policy, count, noisy=self.state.noisy, round=round)
 
     def _play(self, fit: Fit, level_error: float) -> tuple[Score, Array]:
         """The first check finds how many episodes it takes to rank on-policy means."""
         run, state, n = self.run, self.state, self.run.method.n
         count = state.episodes or check.episodes_for(run, n / 4)
-        found, visited = check.by_episodes(run, state.current.policy(run), count)
+        if self._ranks and not state.random:
+            state.random = self._check(None, check.episodes_for(run, 0))[0]
+        found, visited = self._check(state.current, count)
         score = _score(run, state, found, fit, level_error)
         if not state.episodes:
             state.follows, state.episodes = self._ranks and self._may_follow(score), count
@@ -148,7 +157,7 @@ class ByEpisodes:
         if best and self._ranks:
             gain, error = score.gain(best)
             state.gained |= best.stage < score.stage and gain > GAIN * score.scale + error
-            wins = score.beats(best, on_policy=self.state.follows)
+            wins = score.beats(best, on_policy=state.on_policy)
         else:
             wins = (
                 not best or best.stage == score.stage or abs(score.check.gap) < abs(best.check.gap)
@@ -158,12 +167,15 @@ class ByEpisodes:
 
     def _averages(self, score: Score, last: Score | None) -> bool:
         """Whether the stage goes on. Without noise, the first has nothing to average."""
-        count = self.state.count
-        if self.run.noisy or not self.state.stage:
-            return self.run.noisy and count < stages.MOST
-        if count < stages.FEWEST:
+        state = self.state
+        if not state.stage or state.count >= stages.MOST:
+            return state.noisy and state.count < stages.MOST
+        if state.count < stages.FEWEST:
             return True
-        leads = self._ranks and self.state.best_score is score and count < stages.MOST
+        assert state.best_score
+        if state.noisy:
+            return state.best_score.stage > 0 or not state.best_score.sound
+        leads = self._ranks and state.best_score is score
         return bool(leads and last and score.gain(last)[0] > GAIN * score.scale / 3)
 
     @property
@@ -188,7 +200,7 @@ class ByEpisodes:
         goal = min(CLOSE * score.scale, 2 * score.statistical_error if endless else math.inf)
         most = check.episodes_for(run, run.method.n * max(0.5 / (1 - run.source.domain.gamma), 8))
         count = score.check.needs(goal, check.episodes_for(run, 0), most)
-        found = check.by_episodes(run, best.policy(run), count, state.iteration)[0]
+        found = self._check(best, count, state.iteration)[0]
         score.check, figures = replace(found, returns=score.check.returns), _figures(found)
         if (
             endless and score.noise and score.within(0, 3)

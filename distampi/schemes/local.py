@@ -20,12 +20,14 @@ from distampi.rkhs.function import QFunction
 from distampi.rkhs.kernels import Gaussian
 from distampi.rkhs.limiter import Limiter
 from distampi.rkhs.regions import Regions, group_means, partition
-from distampi.spaces import Actions, Array, Domain
+from distampi.spaces import Actions, Array, Box, Domain
 
 #: The rows of an average cell, at least.
 ROWS = 6
 #: A residual is large beyond so many times the noise, and beyond this share of the targets' spread.
 LARGE, SPREAD = 2.0, 0.06
+#: Weights are used once one is below this, since uneven noise alone rarely gets there.
+JUMP = 0.05
 #: Below this weight a cell is at a jump. There the fit may exceed its mean by so many noises.
 SLIGHT, FAR = 0.25, 10.0
 #: A bound must take away this share of what it leaves of a cell's squared residuals.
@@ -92,7 +94,7 @@ class Local:
 
     @property
     def jumps(self) -> bool:
-        return bool((self.cells.weights < SLIGHT).any())
+        return bool(self.cells.weights.min() < 1)
 
     def reweigh(self, rows: Fitted) -> None:
         """Where the targets nearby lie far below the fit, weigh by 1/(their mean square residual).
@@ -114,7 +116,7 @@ class Local:
         self.noise = math.sqrt(max(usual, np.sum(shares * self.sums(rows.cells, residuals**2))))
         weights[counts == 0] = 1
         self.cells = replace(
-            self.cells, weights=weights if weights.min() < SLIGHT else 0 * weights + 1
+            self.cells, weights=weights if weights.min() < JUMP else 0 * weights + 1
         )
 
     def limiter(self, rows: Fitted, freedom: float) -> Limiter | None:
@@ -125,14 +127,15 @@ class Local:
         margin *= max(0, 1 - CELLS_EACH * freedom / counts.size)
         low = np.where(counts, means - margin, np.inf)[self.near].min(axis=0)
         high = np.where(counts, means + margin, -np.inf)[self.near].max(axis=0)
-        known = low <= high
+        if isinstance(self.cells.space, Box):  # Q varies within a bin of actions too
+            low[:], high[:] = low.min(axis=1, keepdims=True), high.max(axis=1, keepdims=True)
         # The fit passes over rows of little weight, so their own mean has to keep a policy out.
         passed = self.sums(index, values - targets) > FAR * self.noise * counts
         high = np.where(passed & (self.cells.weights < SLIGHT), means, high)
         low = np.minimum(low, high)
         clipped = np.clip(values, low.take(index), high.take(index))
         before, after = (self.sums(index, (targets - each) ** 2) for each in (values, clipped))
-        applies = np.where(counts, before > (1 + GAIN) * after, known)
+        applies = before > (1 + GAIN) * after
         bounds = np.where(applies, low, -np.inf), np.where(applies, high, np.inf)
         return Limiter(self.cells.regions, *bounds) if applies.any() else None
 

@@ -9,7 +9,6 @@ import numpy as np
 from distampi.batch import Batch
 from distampi.bellman.policy import Policy
 from distampi.bellman.rollouts import with_targets
-from distampi.data.design import Design
 from distampi.data.episodes import listed
 from distampi.data.source import Archive, Draw, Fixed, Labelling, generator
 from distampi.errors import ProblemError
@@ -100,7 +99,7 @@ class Regression:
         # The preconditioner ignores the weights, which only makes it cautious where they are small.
         pairs, shared, exact = Batch(*rows[:2]), run.source.shared, False
         if not isinstance(domain.actions, Box):
-            paired = isinstance(self._draw, Design) and self._draw.paired > 1
+            paired = self._draw.paired > 1
             if paired:  # one action has all the states
                 pairs = pairs.at(domain.actions.index(pairs.actions) == 0)
             exact = rows.n == self._draw.n and (paired or not shared)
@@ -140,11 +139,17 @@ class Regression:
 
     def carried(self, q: QFunction) -> QFunction:
         """A function of an earlier basis, fitted in this one."""
-        if self.basis.features.spans(q.features):
+        finite = not isinstance(q.actions.space, Box)
+        if finite and self.basis.features.spans(q.features):
             return q
         pairs = self.rows[:2]
         targets = Batch(*pairs, targets=replace(q, limiter=None)(*pairs))
         return self.basis.regress(self._run.samples(Fixed(targets)), q, centred=True).q
+
+    def start_at(self, q: QFunction) -> QFunction:
+        """Q, carried into this basis. The next fit starts there."""
+        self._start = start = self.carried(q)
+        return start
 
     def averaged(self, new: QFunction, old: QFunction, count: int) -> QFunction:
         """The mean of `count` functions, where `old` is that of the rest. It has new's limiter."""

@@ -45,4 +45,5 @@ def scheme_for(run: Run, checkpoint: dict[str, Any] | None) -> Scheme:
         state[name] = state[name] and Score(
             **state[name] | {"check": Check(**state[name]["check"])}
         )
+    state["random"] = state["random"] and Check(**state["random"])
     return Default(run, DefaultState(**state))

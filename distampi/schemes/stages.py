@@ -54,14 +54,20 @@ class Score:
         gains = ours - theirs
         return float(gains.mean()), standard_error(gains)
 
+    @property
+    def sound(self) -> bool:
+        """Whether the claim leaves nothing to mend, and not merely because it is noisy."""
+        return self.within(CLOSE) and self.within(ACCURATE, 0)
+
     def beats(self, best: "Score", *, on_policy: bool) -> bool:
         """By its returns. Near a tie an accurate claim wins, and then the longer average.
 
-        If Q is for the whole box, a later stage has noisier targets, so it has to gain clearly.
+        A later stage's Q is less accurate over the box, so against a sound one it must gain clearly.
         """
         gain, error = self.gain(best)
+        clear = 2 * error + GAIN * self.scale
         if standing := self.within(ACCURATE) - best.within(ACCURATE):
             return gain > -standing * (CLOSE * self.scale + 2 * error)
         if self.stage == best.stage:
-            return gain >= -2 * error - (not on_policy) * GAIN * self.scale
-        return gain > (not on_policy) * (2 * error + GAIN * self.scale)
+            return gain >= (-2 * error if on_policy else -clear)
+        return gain > (0 if on_policy and (best.stage or not best.sound) else clear)

@@ -9,6 +9,7 @@ from distampi.bellman.policy import Policy
 from distampi.method import Settings
 from distampi.rkhs.function import QFunction
 from distampi.schemes.base import Run
+from distampi.schemes.check import Check
 from distampi.schemes.stages import Score
 from distampi.solution import Status
 from distampi.spaces import Array
@@ -59,7 +60,8 @@ class Answer:
 class DefaultState:
     iteration: int = 0
     status: Status = "unfinished"
-    #: The lowest and the highest reward seen.
+    #: Whether the simulator has noise, and the lowest and the highest reward seen.
+    noisy: bool = False
     rewards: list[float] = field(default_factory=list)
     #: The stage, which is negative in the warm-up; why it begins; its iterations so far; and its m.
     stage: int = 0
@@ -75,10 +77,14 @@ class DefaultState:
     gained: bool = False
     #: The episodes of each check, and the return of random actions.
     episodes: int = 0
-    random: float | None = None
+    random: Check | None = None
     #: Whether samples follow the policy, and states that it visited: half of them under the last.
     follows: bool = False
     visited: Array | None = None
+
+    @property
+    def on_policy(self) -> bool:
+        return self.follows and self.stage > 0
 
     def begin_stage(self, reason: str) -> None:
         self.stage, self.reason, self.count = self.stage + 1, reason, 0
