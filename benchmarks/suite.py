@@ -143,11 +143,14 @@ def summarise(found):
 
 
 def ablation(families, seeds, n):
-    row = table("without", "median loss, %", "90%", "worst", "mean", "inaccurate", "seconds")
+    row = table(
+        "without", "median loss, %", "90%", "worst", "mean", "claim off", "inaccurate", "seconds"
+    )
     for rule in RULES:
         found = results(simulators, families, seeds, n, rule, show=False)
         inaccurate = np.sum(found["status"] == "inaccurate")
-        row(rule, *spread(found["loss"]), inaccurate, found["seconds"].mean())
+        off = np.abs(found["off"]).mean()
+        row(rule, *spread(found["loss"]), off, inaccurate, found["seconds"].mean())
 
 
 if __name__ == "__main__":

@@ -30,6 +30,8 @@ LARGE, SPREAD = 2.0, 0.06
 JUMP = 0.05
 #: Below this weight a cell is at a jump. There the fit may exceed its mean by so many noises.
 SLIGHT, FAR = 0.25, 10.0
+#: Residuals are one-sided if their sum is this share of the sum of their sizes.
+ONE_SIDED = 0.6
 #: A bound must take away this share of what it leaves of a cell's squared residuals.
 GAIN = 0.3
 #: With so many cells for each of a fit's degrees of freedom, local means are far noisier than it.
@@ -130,7 +132,12 @@ class Local:
         if isinstance(self.cells.space, Box):  # Q varies within a bin of actions too
             low[:], high[:] = low.min(axis=1, keepdims=True), high.max(axis=1, keepdims=True)
         # The fit passes over rows of little weight, so their own mean has to keep a policy out.
-        passed = self.sums(index, values - targets) > FAR * self.noise * counts
+        # Mere noise, however large, lies on both sides of the fit.
+        excess, size = (
+            self.sums(index, each) for each in (values - targets, abs(values - targets))
+        )
+        passed = excess > FAR * self.noise * counts
+        passed &= excess[self.near].sum(axis=0) > ONE_SIDED * size[self.near].sum(axis=0)
         high = np.where(passed & (self.cells.weights < SLIGHT), means, high)
         low = np.minimum(low, high)
         clipped = np.clip(values, low.take(index), high.take(index))

@@ -20,8 +20,8 @@ _SPARE, _SAMPLES_EACH = 5, 12
 _LEAST_RIDGE = 1e-12
 #: λ suits the mean of so many fits.
 POOLED = 4
-#: The most centres, in units of √n for each of up to four axes.
-CENTERS = 2
+#: The most centres, in units of √n for each of up to two axes.
+CENTERS = 2.25
 
 
 def pilot_size(domain: Domain, n: int) -> int:
@@ -67,7 +67,7 @@ class Prior:
             ridge = rules.ridge(method, domain, kernel.smoothness, method.n)
         growth = (self.at_ridge / ridge) ** (dim / (2 * min(kernel.smoothness, 6) + dim))
         most = min(
-            CENTERS * min(rules.kernel_axes(domain), 4) * math.sqrt(n),
+            CENTERS * min(rules.kernel_axes(domain), 2) * math.sqrt(n),
             n / (4 * count),
             rules.MOST_CENTERS,
         )
