@@ -50,8 +50,8 @@ class AMPI(Spec):
     initial_q
         Q₀: a number, a `Solution`, or a function like `Solution.q`.
     literal
-        Run the paper's algorithm as printed, with no offset, clipping, averaging,
-        extrapolation or schedule.
+        Run the paper's algorithm as printed, with no offset, weights, limits, averaging,
+        stages or checks.
     """
 
     kind: Literal["ampi"] = "ampi"

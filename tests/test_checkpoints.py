@@ -66,10 +66,14 @@ def test_the_default_scheme_resumes_after_every_iteration(tmp_path):
 
 @pytest.mark.parametrize(
     ("scheme", "problem", "done"),
-    [("frugal", PROBLEM, 2), ("refining", da.problems.CarOnHill(gamma=0.8), 5)],
+    [
+        ("0.2.0/frugal", PROBLEM, 2),
+        ("0.2.0/refining", da.problems.CarOnHill(gamma=0.8), 5),
+        ("0.3.0/default", PROBLEM, 2),
+    ],
 )
-def test_a_run_that_version_0_2_began_resumes(tmp_path, scheme, problem, done):
-    out = shutil.copytree(ROOT / "tests" / "data" / "runs-0.2.0" / scheme, tmp_path / "run")
+def test_a_run_that_an_earlier_release_began_resumes(tmp_path, scheme, problem, done):
+    out = shutil.copytree(ROOT / "tests" / "data" / f"runs-{scheme}", tmp_path / "run")
     method, before = da.AMPI(n=2000, basis=da.Nystrom(centers=24)), da.load(out).history
     resumed = da.solve(problem, method, out=out)
     assert before.num_rows == done < resumed.history.num_rows

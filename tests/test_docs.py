@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+from importlib import import_module
 
 import pytest
 
@@ -129,6 +130,14 @@ def test_the_architecture_names_files_that_exist():
     text = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
     for path in re.findall(r"`([\w/]+(?:\.py|/))`", text):
         assert (ROOT / "distampi" / path).exists() or (ROOT / path).exists(), path
+
+
+def test_the_table_of_constants_is_true():
+    text = (ROOT / "docs" / "algorithm.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^\| `(\w+)\.([A-Z_]+)` \| ([\d.]+) ", text, re.M)
+    assert len(rows) > 10
+    for module, name, value in rows:
+        assert getattr(import_module(f"distampi.schemes.{module}"), name) == float(value), name
 
 
 def test_the_reference_names_everything_public():

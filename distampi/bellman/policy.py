@@ -73,7 +73,7 @@ class Policy:
     """What the coordinator broadcasts.
 
     `earlier` is the sum of the earlier iterates, which is mirror descent's previous policy.
-    Values are held within `limits`. Actions are not: clipping Q would tie them at the ceiling.
+    Values are held within `limits`. Actions are not: clipping Q would tie them at a limit.
     They come from the `support` of the log, if Q was fitted to one.
     """
 

@@ -21,9 +21,11 @@ from distampi.solution import Solution
 
 def _line(solution: Solution) -> str:
     row = solution.history.slice(solution.history.num_rows - 1).to_pylist()[0]
+    phase = f" ({row['phase']})" if row.get("phase") else ""
     return (
-        f"iteration {row['iteration']}: {row['samples']:,} samples, change {row['change']:.3g}, "
-        f"statistical error {row['statistical_error']:.3g}, {row['seconds']:.2f} s"
+        f"iteration {row['iteration']}{phase}: {row['samples']:,} samples, "
+        f"change {row['change']:.3g}, statistical error {row['statistical_error']:.3g}, "
+        f"{row['seconds']:.2f} s"
     )
 
 
@@ -50,8 +52,11 @@ def summary(problem: Any, solution: Solution, cluster: Cluster | None) -> dict[s
         "status": f"{solution.status} after {len(history['iteration'])} iterations",
         "time": f"{sum(history['seconds']):.2f} s",
         "simulator steps": f"{solution.simulator_steps:,}",
+        "steps (m)": f"{solution.steps:g}",
         "basis": f"{solution.settings['basis']['kind']} of size {solution.basis_size:,}",
     }
+    if solution.status == "inaccurate":
+        lines["why"] = history["reason"][-1]
     if history["outside"][-1]:
         lines["outside the box"] = f"{history['outside'][-1]:.2%} of the next states"
     if hasattr(problem, "optimal_q"):
@@ -79,7 +84,7 @@ def _corner(problem: Any, solution: Solution) -> dict[str, str]:
 
 
 def as_config(solution: Solution) -> str:
-    """The settings of the last fit, as TOML to paste into a config. Listed centres are left out."""
+    """The answer's settings, as TOML to paste into a config. Listed centres are left out."""
     chosen = {name: solution.settings[name] for name in ("ridge", "evaluation", "kernel", "basis")}
     chosen["basis"] = {k: v for k, v in chosen["basis"].items() if not isinstance(v, np.ndarray)}
     return "# The settings that were used:\n" + tomli_w.dumps({"method": chosen})

@@ -32,8 +32,9 @@ JUMP = 0.05
 SLIGHT, FAR = 0.25, 10.0
 #: Residuals are one-sided if their sum is this share of the sum of their sizes.
 ONE_SIDED = 0.6
-#: A bound must take away this share of what it leaves of a cell's squared residuals.
-GAIN = 0.3
+#: A bound must take away this share of what it leaves of a cell's squared residuals, and
+#: the square of so many noises.
+GAIN, SURE = 0.3, 4
 #: With so many cells for each of a fit's degrees of freedom, local means are far noisier than it.
 CELLS_EACH = 8
 
@@ -121,12 +122,15 @@ class Local:
             self.cells, weights=weights if weights.min() < JUMP else 0 * weights + 1
         )
 
-    def limiter(self, rows: Fitted, freedom: float) -> Limiter | None:
-        """The range of the means nearby, in each cell whose rows that fits clearly better."""
+    def limiter(self, rows: Fitted, freedom: float, *, wary: bool) -> Limiter | None:
+        """The range of the means nearby, in each cell whose rows that fits clearly better.
+
+        If it is `wary`, it also keeps a policy from the edge of a jump, whose place is unsure.
+        """
         (index, targets, values), counts = rows, self.counts
         means = self.sums(index, targets) / np.maximum(counts, 1)
-        margin = self.noise / np.sqrt(np.maximum(counts, 1))
-        margin *= max(0, 1 - CELLS_EACH * freedom / counts.size)
+        noise = self.noise * max(0, 1 - CELLS_EACH * freedom / counts.size)
+        margin = noise / np.sqrt(np.maximum(counts, 1))
         low = np.where(counts, means - margin, np.inf)[self.near].min(axis=0)
         high = np.where(counts, means + margin, -np.inf)[self.near].max(axis=0)
         if isinstance(self.cells.space, Box):  # Q varies within a bin of actions too
@@ -136,15 +140,20 @@ class Local:
         excess, size = (
             self.sums(index, each) for each in (values - targets, abs(values - targets))
         )
-        passed = excess > FAR * self.noise * counts
-        passed &= excess[self.near].sum(axis=0) > ONE_SIDED * size[self.near].sum(axis=0)
-        high = np.where(passed & (self.cells.weights < SLIGHT), means, high)
+        around = excess[self.near].sum(axis=0)
+        edge = (self.cells.weights < SLIGHT) & (around > ONE_SIDED * size[self.near].sum(axis=0))
+        high = np.where(edge & (excess > FAR * self.noise * counts), means, high)
         low = np.minimum(low, high)
         clipped = np.clip(values, low.take(index), high.take(index))
         before, after = (self.sums(index, (targets - each) ** 2) for each in (values, clipped))
-        applies = before > (1 + GAIN) * after
-        bounds = np.where(applies, low, -np.inf), np.where(applies, high, np.inf)
-        return Limiter(self.cells.regions, *bounds) if applies.any() else None
+        applies = before > (1 + GAIN) * after + (SURE * noise) ** 2
+        low, high = np.where(applies, low, -np.inf), np.where(applies, high, np.inf)
+        if wary:  # as if each cell at the edge had one more row, as bad as those around it
+            risk = around / np.maximum(counts[self.near].sum(axis=0), 1) / (counts + 1)
+            risky = edge & (counts > 0) & (risk > self.noise)
+            high = np.where(risky, np.minimum(high, means - risk), high)
+            low, applies = np.minimum(low, high), applies | risky
+        return Limiter(self.cells.regions, low, high) if applies.any() else None
 
 
 def _neighbours(points: Array, regions: Array, count: int, wanted: int) -> Array:

@@ -132,7 +132,7 @@ class Regression:
             return fit
         parts = samples.head(_HEAD_ROWS).sum(fitted, local.cells, fit.q)
         rows = Fitted(*map(np.concatenate, zip(*parts, strict=True)))
-        limiter = local.limiter(rows, self.basis.freedom)
+        limiter = local.limiter(rows, self.basis.freedom, wary=self._run.source.rows is not None)
         if self._fits.bit_count() == 1:
             local.reweigh(rows)
         return fit._replace(q=replace(fit.q, limiter=limiter))

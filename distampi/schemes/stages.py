@@ -62,7 +62,7 @@ class Score:
     def beats(self, best: "Score", *, on_policy: bool) -> bool:
         """By its returns. Near a tie an accurate claim wins, and then the longer average.
 
-        A later stage's Q is less accurate over the box, so against a sound one it must gain clearly.
+        A later stage's Q is less accurate over the box, so it must clearly beat a sound first one.
         """
         gain, error = self.gain(best)
         clear = 2 * error + GAIN * self.scale

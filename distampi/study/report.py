@@ -170,8 +170,11 @@ def _of_run(folder: Folder, problem: Any) -> Page:
         "status": f"{solution.status} after {len(history)} iterations",
         "simulator steps": number(solution.simulator_steps),
         "seconds": number(sum(row["seconds"] for row in history)),
+        "m": f"{solution.steps:g}",
         "basis": f"{solution.settings['basis']['kind']} of size {solution.basis_size:,}",
     }
+    if solution.status == "inaccurate":
+        notes.append(history[-1]["reason"])
     if problem is not None and problem.domain != solution.domain:
         raise SettingsError(
             f"{folder} solves {solution.domain}, but the problem has {problem.domain}. Give the "
