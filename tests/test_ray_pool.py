@@ -38,6 +38,15 @@ def rollouts(folder):
     return {p.relative_to(folder): p.read_bytes() for p in folder.glob("rollouts/000001/*")}
 
 
+def test_the_default_gives_its_actors_new_targets_and_takes_the_same_steps(ray_cluster):
+    problem = da.problems.Replacement()
+    method = da.AMPI(n=20_000, iterations=4, basis=da.Nystrom(tolerance=1e-7, precision="float64"))
+    here, there = (da.solve(problem, method, cluster=c) for c in (da.Local(), da.Ray(workers=2)))
+    assert there.history["fits"] == here.history["fits"]
+    assert there.history["simulator_steps"] == here.history["simulator_steps"]
+    np.testing.assert_allclose(there.q([1.0, 5, 9]), here.q([1.0, 5, 9]), atol=1e-4)
+
+
 def test_any_number_of_workers_draws_the_same_samples(ray_cluster, tmp_path):
     clusters = {"threads": da.Local(), "one": da.Ray(workers=1), "joined": None}
     for name, cluster in clusters.items():
