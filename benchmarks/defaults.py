@@ -1,6 +1,6 @@
 """The default against the literal algorithm with the best of a grid of length scales and ridges.
 
-python benchmarks/defaults.py [development] [held-out] [tuning] [PART OF A PROBLEM'S NAME]
+python benchmarks/defaults.py [default] [development] [held-out] [tuning] [PART OF A PROBLEM'S NAME]
 """
 
 import itertools
@@ -110,6 +110,13 @@ def main(problems):
         row(name, theirs, ours, ours / theirs, *frugality)
 
 
+def default_alone():
+    row = table("problem", "default's error", "simulator steps / n")
+    for name, problem in (DEVELOPMENT | HELD_OUT).items():
+        error, steps = default(problem, N)
+        row(name, error, steps / N)
+
+
 def tuning_share(n=10**6):
     """All of the history's set-up counts as tuning: the searches, and building each basis."""
     row = table("problem", "seconds", "of which tuning")
@@ -123,6 +130,7 @@ def tuning_share(n=10**6):
 
 if __name__ == "__main__":
     parts = {
+        "default": default_alone,
         "development": lambda: main(DEVELOPMENT),
         "held-out": lambda: main(HELD_OUT),
         "tuning": tuning_share,

@@ -1,4 +1,4 @@
-"""Twelve problems with exact answers. The defaults were developed on the first six only."""
+"""Twelve problems with exact answers."""
 
 import numpy as np
 

@@ -21,7 +21,7 @@ spec:
         spec:
           containers:
             - name: head
-              image: &image registry.example.com/distampi:0.3.0
+              image: &image registry.example.com/distampi:0.4.0
               resources:
                 requests: &head {cpu: "4", memory: 16Gi}
                 limits: *head

@@ -15,7 +15,7 @@ from distampi.bellman.policy import Policy
 from distampi.bellman.rollouts import unmasked
 from distampi.data.episodes import Episodes, gather, horizon
 from distampi.data.simulated import Simulated
-from distampi.errors import SettingsError
+from distampi.errors import AccuracyWarning, SettingsError
 from distampi.logs.source import Logged
 from distampi.logs.transitions import Transitions
 from distampi.matching import for_log
@@ -144,7 +144,8 @@ def _from_log(
     same = {name: solution.settings[name] for name in ("kernel", "ridge", "basis")}
     parts = []
     for part in (source.part(k, _FOLDS, seed) for k in range(_FOLDS)):
-        fitted = solve(part, method.replace(n=part.rows, **same), seed=seed, cluster=cluster)
+        with warnings.catch_warnings(action="ignore", category=AccuracyWarning):
+            fitted = solve(part, method.replace(n=part.rows, **same), seed=seed, cluster=cluster)
         parts.append(fitted.value(starts).mean())
     error = math.sqrt(np.var(parts, ddof=1) / _FOLDS + sampled * values.var() / len(values))
     # A choice without evidence may lead to any value, and the horizon gives it many chances.

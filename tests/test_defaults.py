@@ -211,3 +211,15 @@ def test_a_large_level_does_not_swamp_the_noise():
     runs = (da.solve(Rescaled(problem, bonus=bonus), method) for bonus in (0.0, 1e6))
     plain, raised = (run.history["noise"].to_pylist()[1:] for run in runs)
     assert raised == pytest.approx(plain, rel=0.05)
+
+
+def test_samples_too_large_to_keep_give_the_same_answer(monkeypatch):
+    problem = Manufactured(dim=1, gamma=0.5)
+    for basis in da.Grid(tolerance=1e-7), da.Nystrom(tolerance=1e-7, precision="float64"):
+        method = da.AMPI(n=5000, iterations=3, basis=basis)
+        kept = solve(problem, method)
+        with monkeypatch.context() as patch:
+            patch.setattr("distampi.schemes.regression._ALWAYS_KEPT", 0)
+            remade = solve(problem, method)
+        np.testing.assert_allclose(remade.q(LINE), kept.q(LINE), atol=1e-5)
+        assert remade.simulator_steps > kept.simulator_steps

@@ -18,7 +18,7 @@ from distampi.spaces import Array, Discrete
 _FEW_ACTIONS = 4
 _CROWDED = 0.01
 #: The fewest rows from which some are held out, and the most rows and shards that those take.
-_FEWEST_CHECKED, _MOST_HELD_OUT, _MOST_SHARDS = 400, 16384, 256
+_FEWEST_CHECKED, MOST_HELD_OUT, _MOST_SHARDS = 400, 16384, 256
 
 
 class Logged:
@@ -103,7 +103,9 @@ class Logged:
     def draw(self, seed: int, iteration: int, n: int, policy: Policy, steps: int) -> Draw:
         """All rows if n allows, and otherwise another random n of them each time."""
         if self.population(n) < self.rows:
-            rows = self.pilot(n + self.spare_rows, generator(seed, "rows", iteration))
+            rows = self.pilot(
+                n + min(self.spare_rows, MOST_HELD_OUT), generator(seed, "rows", iteration)
+            )
             return _Sampled(rows.at(slice(n)), rows.at(slice(n, None)))
         ends = np.concatenate([[0], self.sizes.cumsum()])
         counts = np.diff([int(end) * min(n, self.rows) // self.rows for end in ends])
@@ -114,7 +116,9 @@ class Logged:
     @property
     def spare_rows(self) -> int:
         """How many rows to hold out of a fit that is to be checked. A tiny log has none."""
-        return min(self.rows // 8, _MOST_HELD_OUT) * (self.rows >= _FEWEST_CHECKED)
+        return min(self.rows // 8, max(MOST_HELD_OUT, self.rows // 256)) * (
+            self.rows >= _FEWEST_CHECKED
+        )
 
     def held_out(self, draw: Draw) -> Batch:
         """Some of the rows that this draw left out."""
@@ -125,9 +129,9 @@ class Logged:
         for block, shard in enumerate(draw.shards):
             batch = self.read(shard)
             parts.append(batch.at(draw.order(batch, block)[draw.counts[block] :]))
-            if (count := count + parts[-1].n) >= self.spare_rows or block == _MOST_SHARDS:
+            if (count := count + parts[-1].n) >= MOST_HELD_OUT or block == _MOST_SHARDS:
                 break
-        return Batch.joined(parts).at(slice(self.spare_rows))
+        return Batch.joined(parts).at(slice(min(self.spare_rows, MOST_HELD_OUT)))
 
     @property
     def starts(self) -> Array:

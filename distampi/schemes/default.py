@@ -61,9 +61,8 @@ class Default:
         draw = self._draw(before, steps)
         regression, settings = self._regression(draw, before, evaluation)
         domain, rows = run.source.domain, regression.rows
-        start = replace(
-            before, limits=value_limits(domain, before, rows, regression.local, state.rewards)
-        )
+        limits = value_limits(domain, before, rows, regression.local, state.rewards)
+        start = replace(before, limits=limits)
         if run.common and state.current.q:
             start = replace(start, support=admitted(run.common, before, rows))
         if self._mixes and isinstance(start.q, QFunction):
@@ -84,16 +83,14 @@ class Default:
 
         figures: dict[str, Any] = {"phase": phase, "reason": reason, "level_error": level_error}
         if state.stage < 0:
-            state.begin_stage(
-                "more samples" if state.stage + len(self._warm_up) else "Q has a shape"
-            )
+            first = state.stage == -len(self._warm_up)
+            state.begin_stage("Q has a shape" if first else "more samples")
         else:
             figures |= self._judge(draw, fit, level_error, endless=bool(rows.discounts.all()))
         change = float(np.abs(run.at_probes(policy.q) - run.at_probes(before.q)).max())
         figures |= {"fits": fits, "change": change}
-        return Iteration(
-            regression.samples.ledger, evaluation.horizon, regression.basis, fit, figures
-        )
+        ledger = regression.samples.ledger
+        return Iteration(ledger, evaluation.horizon, regression.basis, fit, figures)
 
     @property
     def _phase(self) -> str:

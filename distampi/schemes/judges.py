@@ -10,7 +10,7 @@ from distampi.bellman.backups import Given, Minimax
 from distampi.data.simulated import Simulated
 from distampi.data.source import Draw, generator
 from distampi.evaluation import Rollout
-from distampi.logs.source import Logged
+from distampi.logs.source import MOST_HELD_OUT, Logged
 from distampi.rkhs.basis import Fit
 from distampi.schemes import check, stages
 from distampi.schemes.base import Run
@@ -52,9 +52,7 @@ def _finish(run: Run, state: DefaultState, failed: Score | None) -> Figures:
             "the box, or keep the states inside it."
         )
     elif run.source.steerable:
-        repair = (
-            "Raise n. A thin wall or a sharp edge in the problem may be too fine for the basis."
-        )
+        repair = "Raise n. A thin wall or a sharp edge may be too fine for the basis."
     return {
         "reason": f"The check failed: Q claims {found.claimed:.4g} at the starts, and by "
         f"{'held-out rows' if logged else 'fresh episodes'} its policy earns {found.earned:.4g} ± "
@@ -77,7 +75,7 @@ class ByHeldOutRows:
             state.score, figures = _score(run, state, found, fit, 0.0), _figures(found)
         score = state.score
         # The claim is about as uncertain as a check by all of the rows would be.
-        share = math.sqrt(source.spare_rows / draw.n)
+        share = math.sqrt(min(source.spare_rows, MOST_HELD_OUT) / draw.n)
         unsure = score and share * score.check.error > ACCURATE * score.scale
         failed = score if score and (unsure or not score.within(ACCURATE, 3)) else None
         if failed and not state.stage:
@@ -159,9 +157,8 @@ class ByEpisodes:
             state.gained |= best.stage < score.stage and gain > GAIN * score.scale + error
             wins = score.beats(best, on_policy=state.on_policy)
         else:
-            wins = (
-                not best or best.stage == score.stage or abs(score.check.gap) < abs(best.check.gap)
-            )
+            closer = not best or abs(score.check.gap) < abs(best.check.gap)
+            wins = closer or bool(best and best.stage == score.stage)
         if wins:
             state.best, state.best_score = state.current, score
 
@@ -202,9 +199,8 @@ class ByEpisodes:
         count = score.check.needs(goal, check.episodes_for(run, 0), most)
         found = self._check(best, count, state.iteration)[0]
         score.check, figures = replace(found, returns=score.check.returns), _figures(found)
-        if (
-            endless and score.noise and score.within(0, 3)
-        ):  # noise explains it, so nothing is hidden
+        # Only a gap that noise explains, so that the offset hides nothing.
+        if endless and score.noise and score.within(0, 3):
             trust = score.noise**2 / (score.noise**2 + found.error**2)
             state.best, shift = best.shifted(trust * found.gap), trust * found.gap
             score.check.claimed, score.check.gap = found.claimed + shift, found.gap - shift

@@ -31,6 +31,8 @@ _HEAD_ROWS = 2**17
 CANDIDATES = 4
 #: λ and the basis are revised at most so often, and only by more than this factor.
 REVISIONS, _WORTH_REVISING = 3, 4
+#: More bytes of single steps than this are made anew for each fit, if that reads them only once.
+_ALWAYS_KEPT = 2**28
 #: Sums of larger rewards would overflow float32.
 _LARGEST_REWARD = 1e30
 
@@ -46,8 +48,9 @@ class Regression:
         """`policy` is that of the last Q, whose residuals give the first weights."""
         self._run, self._draw, self._policy, domain = run, draw, policy, run.source.domain
         self._start, self._fits = policy.q, 0
-        room = draw.n * row_bytes(domain, relabelled=True) <= run.pool.capacity()
-        self.samples = run.samples(draw, keep=room)
+        self._bytes = draw.n * row_bytes(domain, relabelled=True)
+        self._kept = self._bytes <= _ALWAYS_KEPT
+        self.samples = run.samples(draw, keep=self._kept)
         first = self.samples.labelled(Labelling(policy, with_targets, archive=archive))
         if archive:
             first.sum(_count)
@@ -74,9 +77,8 @@ class Regression:
         fine = rows.n == n and (jumps or prior.unsure or first)
         if (on_policy or fine) and not (method.basis or needs_grid(method)):
             method = method.replace(basis=Nystrom())
-        rough = (
-            jumps or on_policy or source.steerable
-        )  # then float32 resolves all that the basis can
+        # Where the basis limits the error, float32 resolves all that it can show.
+        rough = jumps or on_policy or source.steerable
         if rough and isinstance(method.basis, Nystrom) and not method.basis.precision:
             method = method.replace(basis=method.basis.replace(precision="float32"))
         settings = prior.settings(method, source.domain, n, density)
@@ -112,13 +114,16 @@ class Regression:
             pilot = Pilot(pairs, shared, exact)
             self.basis = build(settings, run.source, run.pool, run.seed, "float32", pilot)
         check_capacity(settings, self.basis, domain, run.pool)
+        long = settings.evaluation.horizon > 1 and self._bytes <= run.pool.capacity()
+        if not self._kept and (long or not self.basis.one_pass):
+            self.samples, self._kept = run.samples(self._draw, keep=True), True
 
     def fit(self, policy: Policy) -> Fit:
         """The next Q."""
         return self._limited(policy, self._evaluation)
 
     def _limited(self, policy: Policy, evaluation: Evaluation) -> Fit:
-        """The weights are revised after fits 1, 2, 4 and so on. Those of m = ∞ have no targets."""
+        """The weights are revised after fits 1, 2, 4 and so on. m = ∞ has no targets to bound."""
         local, start = self.local, self._start
         weigh = local.cells.weigh if local.jumps and isinstance(self._evaluation, Rollout) else None
         labelling = replace(evaluation.labelling(policy), columns=Batch._fields, weigh=weigh)
