@@ -48,23 +48,22 @@ def _by_cells(rows: Batch, local: Local) -> tuple[float, float]:
 def _denoised(local: Local, cells: Array, values: Array) -> Array:
     """Each cell's mean, or NaN if it is empty, by Haar shrinkage (Donoho and Johnstone 1994).
 
-    Down the tree, a node keeps the share of its difference from its parent that noise does not
-    explain at its depth.
+    Down the tree, a node keeps the share of its difference from its parent that noise clearly
+    does not explain at its depth.
     """
     counts, sums = (local.sums(cells, each) for each in (np.ones(len(cells)), values))
     own = (sums / np.maximum(counts, 1)).take(cells)
-    noise = np.sum((values - own) ** 2) / max(len(cells) - np.count_nonzero(counts), 1)
+    noise = float(np.sum((values - own) ** 2)) / max(len(cells) - int(np.sum(counts > 0)), 1)
     for depth in range(len(counts).bit_length()):
         rows, total = (x.reshape(2**depth, -1, x.shape[1]).sum(axis=1) for x in (counts, sums))
         means, variances = total / np.maximum(rows, 1), noise / np.maximum(rows, 1)
         if not depth:
-            shrunk = parents = means
+            shrunk, above = means, np.stack([means, variances])
             continue
-        details = np.where(rows, means - parents.repeat(2, axis=0), 0)
-        share = max(0, 1 - variances[rows > 0].sum() / 2 / (np.sum(details**2) or 1))
-        shrunk = shrunk.repeat(2, axis=0) + share * details
-        shrunk, parents = (
-            np.where((means - shrunk) ** 2 > STANDS_OUT**2 * variances, means, shrunk),
-            means,
-        )
+        details, by_noise = np.where(rows, [means, variances] - above.repeat(2, axis=1), 0)
+        # Siblings mirror each other, so the squares' sum has the deviation 2·‖by_noise‖.
+        chance = by_noise.sum() + 3 * 2 * np.linalg.norm(by_noise)
+        share = max(0, 1 - chance / (np.sum(details**2) or 1))
+        shrunk, above = shrunk.repeat(2, axis=0) + share * details, np.stack([means, variances])
+        shrunk = np.where((means - shrunk) ** 2 > STANDS_OUT**2 * variances, means, shrunk)
     return np.where(counts, shrunk, np.nan)
