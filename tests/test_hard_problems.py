@@ -199,7 +199,7 @@ def test_limits_follow_the_mean_reward_and_not_the_luckiest():
     table = columns_of(Bandit([1, 1], gamma=0.99), 8000)
     table["reward"] = table["reward"] + np.random.default_rng(1).normal(0, 0.5, 8000)
     solution = solve(da.read_transitions(table, 0.99), da.AMPI(n=8000))
-    assert_allclose(solution.policy.limits, 100, rtol=0.1)  # the luckiest would give 300
+    assert_allclose(solution.policy.limits, 100, rtol=0.15)  # the luckiest would give 300
 
 
 def test_a_reward_that_ends_the_episode_limits_the_value_once():

@@ -9,6 +9,8 @@ from distampi.spaces import Array, Domain
 
 #: A cell that differs from those around it by so many standard errors keeps all of that.
 STANDS_OUT = 5
+#: The limits allow for what noise could hide in one of so many parts of the states.
+_PARTS = 8
 
 
 def value_limits(
@@ -31,25 +33,26 @@ def value_limits(
 def _by_cells(rows: Batch, local: Local) -> tuple[float, float]:
     """A cell's mean reward might be paid for ever, and a reward that ends an episode only once.
 
-    Each end moves out by the range of the means nearby, which allows for a peak within a cell, but
-    hardly beyond what single rows show.
+    Each end moves out by the range of the means nearby, which allows for a peak within a cell, and
+    by what noise could hide; but hardly beyond what single rows show.
     """
     worth, goes_on = rows.rewards / (1 - rows.discounts), rows.discounts > 0
     ends = list(worth[~goes_on])
     if goes_on.any():
-        means = _denoised(local, local.index[goes_on], worth[goes_on])[local.near]
-        low, high = np.fmin.reduce(means), np.fmax.reduce(means)
+        means, noise = _denoised(local, local.index[goes_on], worth[goes_on])
+        hidden = 3 * noise * np.sqrt(_PARTS * means.shape[1] / goes_on.sum())
+        low, high = np.fmin.reduce(means[local.near]), np.fmax.reduce(means[local.near])
         single = np.quantile(worth[goes_on], [0, 0.002, 0.998, 1])
-        ends.append(max(np.nanmin(2 * low - high), 2 * single[0] - single[1]))
-        ends.append(min(np.nanmax(2 * high - low), 2 * single[3] - single[2]))
+        ends.append(max(np.nanmin(2 * low - high) - hidden, 2 * single[0] - single[1]))
+        ends.append(min(np.nanmax(2 * high - low) + hidden, 2 * single[3] - single[2]))
     return min(ends), max(ends)
 
 
-def _denoised(local: Local, cells: Array, values: Array) -> Array:
-    """Each cell's mean, or NaN if it is empty, by Haar shrinkage (Donoho and Johnstone 1994).
+def _denoised(local: Local, cells: Array, values: Array) -> tuple[Array, float]:
+    """Each cell's mean, or NaN if it is empty, and the standard deviation within cells.
 
-    Down the tree, a node keeps the share of its difference from its parent that noise clearly
-    does not explain at its depth.
+    This is Haar shrinkage (Donoho and Johnstone 1994). Down the tree, a node keeps the share of
+    its difference from its parent that noise clearly does not explain at its depth.
     """
     counts, sums = (local.sums(cells, each) for each in (np.ones(len(cells)), values))
     own = (sums / np.maximum(counts, 1)).take(cells)
@@ -66,4 +69,4 @@ def _denoised(local: Local, cells: Array, values: Array) -> Array:
         share = max(0, 1 - chance / (np.sum(details**2) or 1))
         shrunk, above = shrunk.repeat(2, axis=0) + share * details, np.stack([means, variances])
         shrunk = np.where((means - shrunk) ** 2 > STANDS_OUT**2 * variances, means, shrunk)
-    return np.where(counts, shrunk, np.nan)
+    return np.where(counts, shrunk, np.nan), noise**0.5
