@@ -216,7 +216,7 @@ def _feature_sums(batches: Iterable[Batch], q: QFunction) -> Array:
 
 
 def _residual_sums(
-    batches: Iterable[Batch], q: QFunction, with_targets: bool, weighted: bool
+    batches: Iterable[Batch], q: QFunction, with_targets: bool, weighted: bool = False
 ) -> tuple[Array, float, float]:
     """ΦᵀWe, ΣWe and ΣWe², where W holds the rows' weights, and e = targets − Q, or −Q."""
     if not weighted and (gpu := devices.gpu()):
