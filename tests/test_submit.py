@@ -279,7 +279,7 @@ def test_a_job_brings_only_what_the_cluster_lacks():
 
     assert additions(survey(source=source_digest())) == {}
     added = additions(survey(numba=None, scipy="1.2.0", pytest=None))
-    assert [need.partition(">")[0] for need in added["pip"]] == ["numba", "scipy"]
+    assert [need.partition(">")[0].partition("<")[0] for need in added["pip"]] == ["numba", "scipy"]
     assert added["py_modules"] == [str(Path(da.__file__).parent)]
     with pytest.raises(da.ClusterError, match=r"runs Ray 2\.9\.0"):
         additions(survey(ray="2.9.0"))
