@@ -169,6 +169,7 @@ def build(
         pairs = own or source.pilot(count, generator(seed, "pilot"))
         pilot = Pilot(pairs, source.shared, own is not None)
     elif pilot.pairs.n > affordable:
+        count = max(count, _CHEAP_GRAM // len(centers) ** 2)
         pilot = Pilot(pilot.pairs.at(slice(count)), pilot.shared, False)
     return NystromBasis(
         functions,
