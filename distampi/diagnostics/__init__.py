@@ -16,7 +16,7 @@ from distampi.data.episodes import horizon
 from distampi.data.simulated import Simulated
 from distampi.data.source import generator
 from distampi.diagnostics.draws import Gaps, Sampler
-from distampi.diagnostics.residual import FINALISTS, joined, search
+from distampi.diagnostics.residual import FINALISTS, search
 from distampi.errors import SettingsError
 from distampi.runtime.clusters import Local, Ray
 from distampi.runtime.pool import open_pool
@@ -94,7 +94,7 @@ def diagnose(
         steps = horizon(gamma)
         repeats = 2 + noise / signal / (1 - gamma**2)
         others = int(np.clip(0.2 * budget / steps / repeats, FINALISTS, anywhere.n))
-        starts = joined(peaks, Batch(anywhere.states[:others], anywhere.actions[:others]))
+        starts = Batch.joined([peaks, anywhere.at(slice(others))])
         repeats = min(max(0.2 * budget / steps / starts.n, 4 if noise else 2), 100 * repeats)
         summed = sampler.gaps(plain, starts, repeats, steps)
         count = int(np.clip(0.1 * budget / steps, 100, 20_000))

@@ -11,10 +11,6 @@ from distampi.spaces import Array, Box
 _ROUNDS, FINALISTS = 4, 12
 
 
-def joined(*parts: Batch) -> Batch:
-    return Batch(*(np.concatenate([part[k] for part in parts]) for k in (0, 1)))
-
-
 def _towards_edges(box: Box, points: Array, rng: np.random.Generator) -> Array:
     """Move a quarter of the points to corners, and a quarter to faces: fits are worst there."""
     quarter = len(points) // 4
@@ -70,5 +66,5 @@ def search(
         pairs = pairs.at(np.argsort(-sizes, kind="stable")[:kept])
         if turn < _ROUNDS:
             best = pairs.at(np.arange(kept) % (kept // 2))
-            pairs = joined(pairs, _neighbours(source, best, 0.3 / 2.5**turn, rng))
+            pairs = Batch.joined([pairs, _neighbours(source, best, 0.3 / 2.5**turn, rng)])
     return pairs, sampler.gaps(policy, pairs, min(2 * each / pairs.n, 400 * repeats))

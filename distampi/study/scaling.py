@@ -52,7 +52,6 @@ def following(method: AMPI, domain: Domain, margin: float) -> AMPI:
 def held_back(method: AMPI, domain: Domain) -> list[str]:
     """The given settings that fall short of what this n calls for."""
     basis, used = method.basis, rules.completed(method, domain)
-    assert used.kernel is not None
     short = {
         "iterations": (method.iterations or math.inf) < iterations(method, domain, 1.0),
         "ridge": isinstance(method.ridge, float)
@@ -72,8 +71,6 @@ def held_back(method: AMPI, domain: Domain) -> list[str]:
 def cost(method: AMPI, domain: Domain, step_seconds: float) -> tuple[int, float]:
     """Roughly a run's simulator steps and core seconds. The default scheme often needs fewer."""
     used, count = rules.completed(method, domain), iterations(method, domain, 10.0)
-    assert used.evaluation is not None
-    assert used.basis is not None
     count, horizon = method.iterations or count, used.evaluation.horizon
     if isinstance(used.basis, Grid):
         fitting = costs.grid_seconds(used.basis, domain, method.n)

@@ -127,7 +127,7 @@ class Pilot(NamedTuple):
     """Pairs like those that will be fitted, which the preconditioner is built from."""
 
     pairs: Batch
-    #: Whether every action has the same states and weights, so that one factor serves all.
+    #: Whether every action has the same states, so that one factor serves all.
     shared: bool
     #: Whether they are the very pairs that are fitted.
     whole: bool
