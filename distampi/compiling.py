@@ -19,6 +19,8 @@ import numpy as np
 from llvmlite import binding
 from numba.core import caching, event, registry, types
 
+from distampi import budget
+
 logger = logging.getLogger("distampi")
 _LOCK = threading.RLock()
 
@@ -79,7 +81,7 @@ class Compiled:
         return (self._dispatcher or self._compile())(*args)
 
     def _compile(self) -> Callable[..., Any]:
-        with _LOCK:
+        with _LOCK, budget.paused():
             if self._dispatcher is None:
                 name = self._function.__name__.strip("_")
                 self._function.__qualname__ = f"{name}_{self._label}"

@@ -84,7 +84,7 @@ class Config(Spec):
     """One run: the arguments of `solve`."""
 
     problem: ProblemTable
-    method: AMPI
+    method: AMPI = AMPI()
     seed: NonNegativeInt = 0
     cluster: Cluster | None = None
     device: Device = "cpu"

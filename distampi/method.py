@@ -1,9 +1,9 @@
 """The method's settings, and the one function that says which of them go together."""
 
 import math
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveFloat
+from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 
 from distampi.bellman.backups import KL, Backup, Given, Greedy, Minimax, MirrorDescent
 from distampi.errors import SettingsError
@@ -16,6 +16,10 @@ from distampi.spaces import MOST_ACTION_AXES, Box, Domain, Joint
 from distampi.spec import FROM_NUMPY, Function, Spec
 
 MOST_ACTIONS = 4096
+#: The budget of a run that has neither `n` nor `seconds`.
+SECONDS = 60.0
+
+_Size = Annotated[int, Field(ge=2, le=10**13), FROM_NUMPY]
 
 
 class PaperRidge(Spec):
@@ -41,6 +45,8 @@ class AMPI(Spec):
 
     n
         The samples in each iteration: exactly so many if `literal`, otherwise at most.
+    seconds
+        A budget of wall time, in which n grows. Without it and without `n`, the budget is a minute.
     iterations
         K: exactly so many if `literal`, otherwise at most.
     evaluation, backup
@@ -49,13 +55,16 @@ class AMPI(Spec):
         The RKHS, the finite span that stands in for it, and λ.
     initial_q
         Q₀: a number, a `Solution`, or a function like `Solution.q`.
+    quasi_random
+        Whether a simulator's states and noise are spread evenly. They are, unless it is False.
     literal
         Run the paper's algorithm as printed, with no offset, weights, limits, averaging,
         stages or checks.
     """
 
     kind: Literal["ampi"] = "ampi"
-    n: Annotated[int, Field(ge=2, le=10**13), FROM_NUMPY]
+    n: _Size | None = None
+    seconds: PositiveFloat | None = None
     iterations: Annotated[int, Field(ge=1)] | None = None
     evaluation: Evaluation | None = None
     backup: Backup | None = None
@@ -63,7 +72,29 @@ class AMPI(Spec):
     basis: Annotated[Nystrom | Grid, Field(discriminator="kind")] | None = None
     ridge: PositiveFloat | PaperRidge | None = None
     initial_q: Annotated[float | Function | None, BeforeValidator(_q_of)] = None
+    quasi_random: bool | None = None
     literal: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.literal and (self.n is None or self.quasi_random):
+            raise SettingsError(
+                "literal=True draws n independent samples in each iteration, so it needs `n`, and "
+                "cannot be `quasi_random`."
+            )
+        return self
+
+    @property
+    def size(self) -> int:
+        """`n`, where it cannot be left out."""
+        if self.n is None:
+            raise SettingsError("A study needs n. Give it in the method, or sweep over it.")
+        return self.n
+
+    @property
+    def budget(self) -> float | None:
+        """In seconds."""
+        return self.seconds or (None if self.n else SECONDS)
 
     def backup_for(self, domain: Domain) -> Backup:
         return self.backup or (Minimax() if isinstance(domain.actions, Joint) else Greedy())
@@ -76,6 +107,7 @@ class AMPI(Spec):
 class Settings(AMPI):
     """A method with every setting of the regression filled in."""
 
+    n: _Size
     evaluation: Evaluation
     backup: Backup
     kernel: Kernel

@@ -29,7 +29,7 @@ def admit(given: Any, method: AMPI, seed: int, device: devices.Device) -> tuple[
     For a log, n is cut down to its rows, and the user's functions are put in its terms.
     """
     if not isinstance(method, AMPI):
-        raise SettingsError(f"method must be da.AMPI(n=...); got {method!r}.")
+        raise SettingsError(f"method must be da.AMPI(...), or left out; got {method!r}.")
     if not isinstance(seed, numbers.Integral) or seed < 0:
         raise SettingsError(f"seed must be a whole number from 0 up; got {seed!r}.")
     check_device(method, device)
@@ -37,7 +37,7 @@ def admit(given: Any, method: AMPI, seed: int, device: devices.Device) -> tuple[
     if source.rows is not None:
         if source.rows < 2:
             raise SettingsError(f"{source.name} has one transition, and a fit needs at least two.")
-        method = method.replace(n=min(method.n, source.rows))
+        method = method.replace(n=min(method.n or source.rows, source.rows), seconds=method.budget)
     if isinstance(source, Logged):
         method = matching.for_log(method, source.log)
     check_supported(method, source.domain, logged=source.rows is not None)
@@ -72,10 +72,11 @@ def check_device(method: AMPI, device: devices.Device) -> None:
 
 def identity(source: Source, method: AMPI, seed: int) -> Identity:
     """The user's code is known by what it returns, and by what it is made of."""
+    budgeted = {"seconds": "given"} if method.seconds else {}  # a run may be given more
     settings = {
         "seed": seed,
         "domain": source.domain.model_dump(mode="json"),
-        "method": method.model_dump(mode="json", exclude_none=True),
+        "method": method.model_dump(mode="json", exclude_none=True) | budgeted,
     }
     things = {"initial_q": method.initial_q, "reference": getattr(method.backup, "reference", None)}
     things = {name: thing for name, thing in things.items() if callable(thing)}

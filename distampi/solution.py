@@ -26,7 +26,7 @@ from distampi.spaces import Array, Box, Discrete, Domain, Joint
 from distampi.spec import plain
 from distampi.storage import checkpoints, snapshot
 
-Status = Literal["converged", "inaccurate", "iteration_limit", "unfinished"]
+Status = Literal["converged", "inaccurate", "iteration_limit", "time_limit", "unfinished"]
 #: Fewer states than this are not worth a second thread.
 _PER_THREAD = 2048
 
@@ -44,8 +44,8 @@ class Solution:
     policy: Policy
     #: One row per iteration.
     history: pa.Table
-    #: "converged", "inaccurate" if the run's own check failed, or "iteration_limit". The checkpoint
-    #: of a run that goes on is "unfinished".
+    #: "converged", "inaccurate" if the run's own check failed, "iteration_limit" or "time_limit".
+    #: A run that goes on, or that its callback stopped, is "unfinished".
     status: Status
     #: Every setting as it was used, in the form of a config file's [method] table.
     settings: dict[str, Any]

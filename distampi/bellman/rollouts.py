@@ -8,6 +8,7 @@ import numpy as np
 from distampi.batch import Batch, Tally
 from distampi.bellman.policy import Choice, Policy, draw
 from distampi.problems.protocol import Simulator
+from distampi.sampling.noise import Noise
 from distampi.spaces import Array
 
 Feasible = Callable[[Array], Array | None]
@@ -57,14 +58,14 @@ def roll_out(
     actions: Array,
     steps: int,
     rng: np.random.Generator,
-    acting: np.random.Generator | None = None,
+    noise: Noise | None = None,
 ) -> tuple[Batch, Tally]:
     """Take `actions`, then follow the policy, for `steps` steps in all or to the episode's end.
 
-    If the policy has a generator of its own, `acting`, the rollouts are stepped `in_place`.
+    The simulator draws from `noise` if that is given, and otherwise from `rng` as the policy does.
     """
-    slots = len(states) if acting else 0
-    last, rewards, terminated, tally = simulator.step(states, actions, rng)
+    places = np.arange(len(states))
+    last, rewards, terminated, tally = in_place(simulator, states, actions, noise or rng, places)
     discounts = simulator.domain.gamma * ~terminated
     for _ in range(steps - 1):
         assert policy is not None
@@ -72,8 +73,10 @@ def roll_out(
         here = last[alive]
         if not len(here):
             break
-        chosen, bonus = act(policy, here, simulator.feasible(here), acting or rng)
-        last[alive], paid, terminated, more = in_place(simulator, here, chosen, rng, alive, slots)
+        chosen, bonus = act(policy, here, simulator.feasible(here), rng)
+        last[alive], paid, terminated, more = in_place(
+            simulator, here, chosen, noise or rng, places[alive]
+        )
         # Without the bonus at the inner steps, a soft backup has the wrong fixed point.
         rewards[alive] += discounts[alive] * (paid + bonus)
         discounts[alive] *= simulator.domain.gamma * ~terminated
@@ -85,18 +88,19 @@ def in_place(
     simulator: Simulator,
     states: Array,
     actions: Array,
-    rng: np.random.Generator,
-    places: Any,
-    slots: int,
+    noise: Noise | np.random.Generator,
+    places: Array,
 ) -> tuple[Array, Array, Array, Tally]:
-    """Step rows at their `places` among so many slots, so that each meets its slot's noise.
+    """Step the rollouts that are at these `places` of the noise, so that each meets its own.
 
-    Otherwise one ending would shift the random numbers of all later rows, and two policies would no
-    longer share them. Copies of the first row fill the gaps, until most slots are empty.
+    If the simulator draws numbers that are not a row's own, one ending would shift those of all
+    later rows. Copies of the first row then fill the gaps, until most places are empty.
     """
-    if not len(states) < slots <= 3 * len(states):
-        return simulator.step(states, actions, rng)
-    rows = np.zeros(slots, np.int64)
+    if not isinstance(noise, Noise):
+        return simulator.step(states, actions, noise)
+    if not (noise.draws.others and len(states) < noise.n <= 3 * len(states)):
+        return simulator.step(states, actions, noise.next(places))
+    rows, rng = np.zeros(noise.n, np.int64), noise.next(np.arange(noise.n))
     rows[places] = np.arange(len(states))
     following, rewards, ended, tally = simulator.step(states[rows], actions[rows], rng)
     return following[places], rewards[places], ended[places], tally

@@ -1,8 +1,5 @@
 """What the command line shows: progress while a run goes on, and its figures afterwards."""
 
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -19,33 +16,6 @@ from distampi.runtime.clusters import Cluster
 from distampi.solution import Solution
 
 
-def _line(solution: Solution) -> str:
-    row = solution.history.slice(solution.history.num_rows - 1).to_pylist()[0]
-    phase = f" ({row['phase']})" if row.get("phase") else ""
-    return (
-        f"iteration {row['iteration']}{phase}: {row['samples']:,} samples, "
-        f"change {row['change']:.3g}, statistical error {row['statistical_error']:.3g}, "
-        f"{row['seconds']:.2f} s"
-    )
-
-
-@contextmanager
-def progress(method: AMPI) -> Iterator[Callable[[Solution], None]]:
-    """A callback for `solve`: a bar on a terminal, and plain lines anywhere else."""
-    if not sys.stderr.isatty():
-        yield lambda solution: print(_line(solution), file=sys.stderr, flush=True)
-        return
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
-
-    columns = BarColumn(20), TimeElapsedColumn(), TextColumn("{task.description}")
-    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task("starting", total=method.iterations)
-        yield lambda solution: bar.update(
-            task, completed=solution.history.num_rows, description=_line(solution)
-        )
-
-
 def summary(problem: Any, solution: Solution, cluster: Cluster | None) -> dict[str, str]:
     history = solution.history.to_pydict()
     lines = {
@@ -55,7 +25,7 @@ def summary(problem: Any, solution: Solution, cluster: Cluster | None) -> dict[s
         "steps (m)": f"{solution.steps:g}",
         "basis": f"{solution.settings['basis']['kind']} of size {solution.basis_size:,}",
     }
-    if solution.status == "inaccurate":
+    if solution.status in ("inaccurate", "time_limit") and history["reason"][-1]:
         lines["why"] = history["reason"][-1]
     if history["outside"][-1]:
         lines["outside the box"] = f"{history['outside'][-1]:.2%} of the next states"

@@ -28,18 +28,17 @@ def solve(
     settings = Config.read(config)
     problem, cluster = settings.source(), settings.cluster_with(workers, address)
     with same_workers():
-        with display.progress(settings.method) as report:
-            solution = ampi.solve(
-                problem,
-                settings.method,
-                seed=settings.seed,
-                cluster=cluster,
-                out=out,
-                device=settings.device_with(device),
-                keep_rollouts=settings.keep_rollouts,
-                same_problem=settings.same_problem,
-                callback=report,
-            )
+        solution = ampi.solve(
+            problem,
+            settings.method,
+            seed=settings.seed,
+            cluster=cluster,
+            out=out,
+            device=settings.device_with(device),
+            keep_rollouts=settings.keep_rollouts,
+            same_problem=settings.same_problem,
+            progress=True,
+        )
         display.show(display.summary(problem, solution, cluster))
         print(f"\n{display.as_config(solution)}", flush=True)
         if isinstance(problem, Transitions):

@@ -1,7 +1,8 @@
 """The default's samples from a simulator: each state with every action, on the same noise.
 
 Errors that the actions of a state share then cancel in the gaps between them, which are all that
-a policy depends on.
+a policy depends on. The states and the noise together are the points of a scrambled Sobol sequence,
+whose errors cancel far sooner than those of independent points.
 """
 
 from dataclasses import dataclass
@@ -14,6 +15,9 @@ from distampi.bellman.rollouts import roll_out
 from distampi.data.simulated import Simulated, block_size
 from distampi.data.source import generator
 from distampi.problems.protocol import Simulator
+from distampi.sampling import curve
+from distampi.sampling.generator import RowGenerator
+from distampi.sampling.noise import MOST_AXES, Noise, sobol
 from distampi.spaces import Array, Box
 
 #: The share of the states that lie near visited ones. The rest keep the whole box covered.
@@ -22,6 +26,24 @@ ON_POLICY = 0.75
 _NEAREST, _FARTHEST = 0.01, 0.2
 #: Actions are paired if each then has so many states, in all and in a group of blocks.
 _FEWEST_STATES, _LARGEST_GROUP = 500, 2**17
+#: Rows take turns between two independent scrambles, so these signs turn a sum into its noise.
+SIGNS = np.array([1.0, -1.0])
+#: A scramble serves so many points. Skipping further into it would take too long.
+_SPAN = 2**18
+#: The axes that states and noise share. Later pairs of Sobol's axes are far less even.
+JOINT_AXES = 16
+
+
+def along(points: Array, axes: int, rng: np.random.Generator) -> Array:
+    """(axes, n): the Sobol sequence, dealt out along a curve through the points.
+
+    On each axis, every run of it is evenly spread, and so are the numbers of points nearby.
+    """
+    out = np.empty((axes, len(points)))
+    for k in range(min(2, len(points))):
+        places = curve.ranks(points[k::2])
+        out[:, k::2] = sobol(axes, 0, len(places), rng)[:, places]
+    return out
 
 
 def paired_actions(simulator: Simulator, n: int) -> int:
@@ -44,6 +66,10 @@ class Design:
     steps: int
     visited: Array | None
     noisy: bool
+    #: The earlier iterations whose points these go on from. None for independent samples.
+    after: int | None
+    #: The length scale of each axis of the states, in its own units.
+    lengths: Array
     simulates = True
 
     @property
@@ -59,8 +85,18 @@ class Design:
         size, longer = divmod(self.n, self.blocks)
         return blocks * size + min(blocks, longer)
 
-    def _states(self, simulator: Simulator, n: int, rng: np.random.Generator) -> Array:
-        states, box = simulator.states(n, rng), simulator.domain.states
+    def _joint(self, axes: int, group: int) -> Array:
+        """(axes, rows): its part of the two sequences that all of a stage's groups share."""
+        half, first = -(-self.rows(1) // 2), self.iteration - (self.after or 0)
+        scramble, place = divmod((self.after or 0) * self._groups + group, max(1, _SPAN // half))
+        points = np.empty((axes, 2 * half))
+        for k in (0, 1):
+            rng = generator(self.seed, "scramble", first, 2 * scramble + k)
+            points[:, k::2] = sobol(axes, place * half, half, rng)
+        return points[:, : self.rows(1)]
+
+    def _states(self, simulator: Simulator, rng: np.random.Generator) -> Array:
+        states, box = simulator.states(n := self.rows(1), rng), simulator.domain.states
         if self.visited is not None:
             near = np.flatnonzero(rng.random(n) < ON_POLICY)
             radius = _NEAREST * (_FARTHEST / _NEAREST) ** rng.random((len(near), 1))
@@ -73,18 +109,41 @@ class Design:
             )
         return states
 
-    def load(self, source: Simulated, block: int) -> tuple[Batch, Tally]:
-        simulator, space = source.simulator, source.domain.actions
-        (group, turn), size = divmod(block, self.paired), self.rows(block + 1) - self.rows(block)
-        rng = generator(self.seed, "design", self.iteration, group)
-        states = self._states(simulator, self.rows(1), rng)[:size]
-        acting = generator(self.seed, "acts", self.iteration, block)
-        if isinstance(space, Box) or self.paired == 1:
-            actions = simulator.actions(states, acting)
+    def _points(
+        self, simulator: Simulator, choosing: int, group: int, rng: np.random.Generator
+    ) -> tuple[Array, Array]:
+        """The states, and (k, n) uniform numbers: so many for `choosing`, then the noise."""
+        dim, width = simulator.domain.states.dim, simulator.draws.width
+        if self.after is None:
+            return self._states(simulator, rng), rng.random((choosing, self.rows(1)))
+        wanted = choosing + min(width * self.steps, MOST_AXES)
+        if self.visited is None:
+            fits = dim + choosing + width <= JOINT_AXES
+            joint = self._joint(min(dim + wanted, JOINT_AXES) if fits else dim, group)
+            states = self._states(simulator, RowGenerator(rng.bit_generator, joint[:dim]))
+            numbers = joint[dim:]
         else:
-            actions = space.action(np.full(size, turn))
-        own = generator(self.seed, "policy", self.iteration, group) if self.noisy else None
-        return roll_out(simulator, self.policy, states, actions, self.steps, rng, own)
+            states, numbers = self._states(simulator, rng), np.empty((0, self.rows(1)))
+        if missing := wanted - len(numbers):
+            numbers = np.vstack([numbers, along(states / self.lengths, missing, rng)])
+        return states, numbers
+
+    def load(self, source: Simulated, block: int) -> tuple[Batch, Tally]:
+        simulator, space, draws = source.simulator, source.domain.actions, source.simulator.draws
+        (group, turn), size = divmod(block, self.paired), self.rows(block + 1) - self.rows(block)
+        rng, acting = (
+            generator(self.seed, use, self.iteration, group) for use in ("design", "acts")
+        )
+        choosing = space.dim if isinstance(space, Box) else int(self.paired == 1)
+        states, numbers = self._points(simulator, choosing, group, rng)
+        if choosing:
+            turned = (numbers[:choosing] + turn / self.paired) % 1
+            actions = simulator.actions(states, RowGenerator(acting.bit_generator, turned))
+        else:
+            actions = space.action(np.full(len(states), turn))  # type: ignore[union-attr]
+        noise = Noise(draws, len(states), rng, numbers[choosing:]) if self.noisy else None
+        pairs = states[:size], actions[:size]
+        return roll_out(simulator, self.policy, *pairs, self.steps, acting, noise)
 
     def describe(self, block: int) -> str:
         return f"block {block} of iteration {self.iteration + 1} (seed {self.seed})"

@@ -13,6 +13,7 @@ from distampi.bellman.rollouts import consult, in_place
 from distampi.data.simulated import Simulated
 from distampi.data.source import EvenBlocks, generator
 from distampi.problems.protocol import Simulator
+from distampi.sampling.noise import Noise
 from distampi.spaces import Array
 
 
@@ -54,7 +55,7 @@ class Episodes(EvenBlocks):
     notes: int
     #: Each round has other random numbers.
     round: int = 0
-    #: Whether the episodes are stepped `in_place`.
+    #: Whether each episode has random numbers of its own, which another policy meets too.
     compared: bool = False
     simulates = True
 
@@ -86,12 +87,11 @@ class Episodes(EvenBlocks):
         low, high = source.domain.states.walls
         share, visited = min(1.0, self.notes / self.n * (1 - gamma)), [states[:1]]
         actions, bonus, value = self._decide(simulator, states, acting)
-        claimed[:], strays, slots = value, False, self.compared * len(states)
+        claimed[:], strays = value, False
+        noise = Noise(simulator.draws, len(states), rng) if self.compared else rng
         for t in range(self.steps):
             visited.append(states[noting.random(len(states)) < share * gamma**t])
-            following, rewards, ended, more = in_place(
-                simulator, states, actions, rng, alive, slots
-            )
+            following, rewards, ended, more = in_place(simulator, states, actions, noise, alive)
             rewards, tally, before = rewards + bonus, tally + more, value
             earned[alive] += gamma**t * rewards
             stakes[alive] += gamma**t * np.abs(rewards)

@@ -10,6 +10,7 @@ import numpy as np
 from distampi.errors import ProblemError
 from distampi.problems import noise
 from distampi.problems.protocol import Problem, Simulator
+from distampi.sampling.noise import TRIAL_ROWS, Draws, draws_of
 from distampi.spaces import Array
 
 #: A prime, so that an array with its axes swapped cannot pass for one of the right shape.
@@ -31,6 +32,7 @@ def check(problem: Problem | Simulator) -> Trial:
     first, second = _twice(simulator)
     if np.array_equal(first, second):
         _refuse_fixed_noise(simulator)
+        simulator.draws = _draws(simulator)
         return Trial(not simulator.reseeds, first.tolist())
     warnings.warn(
         f"{simulator.name} gave two answers for one seed, so this run cannot be repeated exactly "
@@ -64,6 +66,22 @@ def _refuse_fixed_noise(simulator: Simulator) -> None:
             f"{simulator.name}.step gives the same noise on every call, so more samples would add "
             "nothing. Do not seed a generator in it: draw all random numbers from `rng`."
         )
+
+
+def _draws(simulator: Simulator) -> Draws:
+    """With mixed actions, and with one for all rows, as the default's blocks have at first."""
+    states = simulator.states(TRIAL_ROWS, rng := np.random.default_rng(0))
+    actions = simulator.actions(states, rng)
+    firsts = np.unique(actions, axis=0, return_index=True)[1][:3]
+    alike = [] if simulator.masked else [np.repeat(actions[[i]], TRIAL_ROWS, 0) for i in firsts]
+    found = [
+        draws_of(lambda rng, taken=taken: np.column_stack(simulator.step(states, taken, rng)[:3]))
+        for taken in (actions, *alike)
+    ]
+    if None in found:
+        return Draws()
+    widths, others = zip(*filter(None, found), strict=True)
+    return Draws(max(widths), any(others) or simulator.reseeds)
 
 
 def hidden_noise(problem: Problem) -> str | None:

@@ -6,10 +6,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from distampi import budget
 from distampi.batch import Tally
 from distampi.compiling import compiled, reads
 from distampi.errors import ProblemError
 from distampi.problems import noise
+from distampi.sampling.noise import Draws
 from distampi.spaces import Array, Box, Discrete, Domain
 
 
@@ -102,6 +104,8 @@ class Simulator:
 
     #: Whether the problem draws from other generators, which `rng` then seeds. `check` sets it.
     reseeds = False
+    #: How its step draws from `rng`. `check` sets this too.
+    draws = Draws()
 
     def __init__(self, problem: Any) -> None:
         self.problem, self.name = problem, getattr(problem, "__name__", type(problem).__name__)
@@ -177,6 +181,7 @@ class Simulator:
     ) -> tuple[Array, Array, Array, Tally]:
         """The problem's step, on copies, which it is free to overwrite."""
         who, n = f"{self.name}.step", len(states)
+        budget.check()
         with self._drawing(rng):
             answer = self.problem.step(states.copy(), actions.copy(), rng)
         if not isinstance(answer, tuple | list) or len(answer) != 3:

@@ -12,6 +12,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+from distampi import budget
 from distampi.batch import Tally
 from distampi.data.source import Draw, Labelling, Source
 from distampi.errors import SettingsError
@@ -93,6 +94,7 @@ class Pooled:
         return self._order.draw.rows(self._blocks)
 
     def sum(self, function: Callable[..., Any], *args: Any) -> Any:
+        budget.check()
         started = time.perf_counter()
         total, tally = self._pool.sum(self._order, range(self._blocks), function, args)
         ledger, kept = self.ledger, self._order.key
@@ -178,8 +180,8 @@ def open_pool(
         if isinstance(cluster, Local):
             from distampi.runtime.threads import ThreadPool
 
-            budget = cluster.budget()
-            with ThreadPool(source, cluster.threads, budget, cluster.spill, device) as pool:
+            room = cluster.budget()
+            with ThreadPool(source, cluster.threads, room, cluster.spill, device) as pool:
                 yield pool
         else:
             from distampi.runtime.ray.pool import ray_pool

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
+from contextvars import copy_context
 from dataclasses import replace
 from functools import partial, reduce
 from queue import SimpleQueue
@@ -15,6 +16,7 @@ from typing import Any, Self
 
 from distampi import machine
 from distampi.batch import Batch, Tally
+from distampi.budget import OutOfTime, check
 from distampi.data.source import Source
 from distampi.rkhs import devices
 from distampi.rkhs.devices import Device
@@ -108,10 +110,12 @@ class ThreadPool:
                 for _ in queue:  # after an error or Ctrl-C, leave the others nothing to do
                     pass
 
-        futures = [helper.submit(partial(work, source)) for helper, source in helpers]
+        futures = [
+            helper.submit(partial(copy_context().run, work, source)) for helper, source in helpers
+        ]
         try:
             total = work(self._source)
-        except Exception:  # but not after Ctrl-C
+        except (Exception, OutOfTime):  # but not after Ctrl-C
             wait(futures)
             raise
         wait(futures)
@@ -137,6 +141,7 @@ class ThreadPool:
         def batches(block: int | None) -> Iterator[Batch]:
             nonlocal seen
             while block is not None:
+                check()
                 batch, tally = self._fetch(source, order, block)
                 seen += tally
                 yield batch

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from distampi.batch import Batch
-from distampi.bellman.backups import Backup, Given, Greedy
+from distampi.bellman.backups import Backup, Given, Greedy, Minimax
 from distampi.bellman.policy import Policy
 from distampi.bellman.support import Support
+from distampi.budget import Budget
 from distampi.data.folder import Folder
 from distampi.data.simulated import Simulated
 from distampi.data.source import Archive, Draw, Source, generator
@@ -52,6 +53,14 @@ class Scheme(Protocol):
     def status(self) -> Status: ...
 
     @property
+    def iterations_left(self) -> int:
+        """A guess, which leaves out stages that are not yet decided on."""
+
+    @property
+    def complaint(self) -> str | None:
+        """Why the answer failed its check, if it has."""
+
+    @property
     def answer(self) -> tuple[Policy, Settings]:
         """What the run would return if it stopped now."""
 
@@ -66,6 +75,9 @@ class Run:
     seed: int
     #: The run's folder, if rollouts are to be kept.
     keep_in: Folder | None = None
+    budget: Budget = field(default_factory=Budget)
+    #: The samples of a full-size iteration. Within a budget they grow.
+    n: int = 0
     ledgers: list[Ledger] = field(default_factory=list)
     setup_seconds: float = 0.0
 
@@ -73,19 +85,44 @@ class Run:
     def backup(self) -> Backup:
         return self.method.backup_for(self.source.domain)
 
+    @property
+    def seconds(self) -> float | None:
+        return self.method.budget
+
+    @property
+    def ranks(self) -> bool:
+        """Only a lone player's returns rank policies."""
+        return not isinstance(self.backup, Given | Minimax)
+
+    @property
+    def quasi_random(self) -> bool:
+        return isinstance(self.source, Simulated) and self.method.quasi_random is not False
+
     @cached_property
     def probes(self) -> Batch:
         """Fixed pairs from τ, at which changes of Q are measured."""
         return self.source.pilot(PROBES, generator(self.seed, "probes"))
 
+    def _try(self, rows: int, rng: np.random.Generator) -> tuple[Array, ...]:
+        assert isinstance(self.source, Simulated)
+        self.ledgers.append(Ledger(steps=(pairs := self.probes.at(slice(rows))).n))
+        return self.source.simulator.step(pairs.states, pairs.actions, rng)[:3]
+
+    def step_seconds(self) -> float:
+        """What one step of the simulator takes. A slow one is timed on a few rows only."""
+        for rows in 32, PROBES:
+            started = time.perf_counter()
+            self._try(rows, generator(self.seed, "timing"))
+            if (seconds := time.perf_counter() - started) > 0.002:
+                break
+        return seconds / rows
+
     def has_noise(self) -> bool:
         """Whether it is a simulator, and some pairs give two different transitions."""
         if not isinstance(self.source, Simulated):
             return False
-        step, rng = self.source.simulator.step, generator(self.seed, "noise")
-        first, second = (step(*self.probes[:2], rng)[:3] for _ in range(2))
-        self.ledgers.append(Ledger(steps=2 * self.probes.n))
-        return not all(map(np.array_equal, first, second))
+        rng, rows = generator(self.seed, "noise"), self.n if self.seconds else PROBES
+        return not all(map(np.array_equal, self._try(rows, rng), self._try(rows, rng)))
 
     @property
     def common(self) -> Support | None:

@@ -84,32 +84,42 @@ def by_episodes(
 
 
 def by_held_out(run: Run, policy: Policy, rows: Batch, starts: Array) -> Check:
-    """The gap is the Bellman residual of rows that Q was not fitted to, summed along the paths.
-
-    Those are pieced together: a row is followed by one that starts near its next state and takes
-    the policy's action there (Fonteneau, Murphy, Wehenkel and Ernst 2013).
-    """
+    """The gap is the Bellman residual of rows that Q was not fitted to, summed along the paths."""
     rng, feasible = generator(run.seed, "held-out paths"), run.source.feasible
     gaps = with_targets(rows, policy, feasible).targets - policy.q(rows.states, rows.actions)
-    onward = _followers(run, policy, rows, rows.next_states, rng).T @ sparse.diags_array(
-        rows.discounts
-    )
-    share, visits = _followers(run, policy, rows, starts, rng).mean(axis=0), np.zeros(rows.n)
-    for _ in range(_length(run)):
-        visits, share = visits + share, onward @ share
-    visits /= 1 - share.sum()
-    claimed, error = values(policy, starts, None).mean(), np.linalg.norm(visits * gaps)
-    gap, stakes = (float(visits @ each) for each in (gaps, np.abs(rows.rewards)))
+    weights = visits(run, policy, rows, starts, rng)
+    claimed, error = values(policy, starts, None).mean(), np.linalg.norm(weights * gaps)
+    gap, stakes = (float(weights @ each) for each in (gaps, np.abs(rows.rewards)))
     return Check(float(claimed), gap, float(error), stakes)
 
 
+def visits(
+    run: Run, policy: Policy | None, rows: Batch, starts: Array, rng: np.random.Generator
+) -> Array:
+    """How often the policy's paths take each row, discounted. No policy means random actions.
+
+    Paths are pieced together: a row is followed by one that starts near its next state and takes
+    the policy's action there.
+    """
+    onward = _followers(run, policy, rows, rows.next_states, rng).T @ sparse.diags_array(
+        rows.discounts
+    )
+    share, total = _followers(run, policy, rows, starts, rng).mean(axis=0), np.zeros(rows.n)
+    for _ in range(_length(run)):
+        total, share = total + share, onward @ share
+    return total / (1 - share.sum())
+
+
 def _followers(
-    run: Run, policy: Policy, rows: Batch, states: Array, rng: np.random.Generator
+    run: Run, policy: Policy | None, rows: Batch, states: Array, rng: np.random.Generator
 ) -> sparse.csr_array:
     """(states, rows): the chance that each row stands for the policy's next step."""
     box, space = run.source.domain.states, run.source.domain.actions
     taken, chances = classes(space, rows.actions), sparse.csr_array((len(states), rows.n))
-    wanted = classes(space, act(policy, states, None, rng)[0])
+    if policy:
+        wanted = classes(space, act(policy, states, None, rng)[0])
+    else:
+        wanted = rng.choice(np.unique(taken), len(states))
     for each in np.intersect1d(taken, wanted):
         own, asking = np.flatnonzero(taken == each), np.flatnonzero(wanted == each)
         ranks = np.arange(min(_BRANCHES, len(own))) + 1

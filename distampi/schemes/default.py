@@ -19,21 +19,25 @@ from distampi.evaluation import Evaluation, Rollout
 from distampi.logs.source import Logged
 from distampi.method import Settings
 from distampi.rkhs.function import QFunction
-from distampi.schemes import stages
+from distampi.rkhs.kernels import Kernel
+from distampi.schemes import growth, stages
 from distampi.schemes.admission import admitted
 from distampi.schemes.base import Iteration, Run
+from distampi.schemes.by_episodes import ByEpisodes
+from distampi.schemes.by_rows import ByHeldOutRows
 from distampi.schemes.fixed_point import settle
-from distampi.schemes.judges import ByEpisodes, ByHeldOutRows
 from distampi.schemes.limits import value_limits
 from distampi.schemes.regression import Regression
 from distampi.schemes.state import Answer, DefaultState
+from distampi.schemes.verdict import Outcome
 from distampi.solution import Status
 from distampi.tuning import rules, selection
 
 
 class Default:
     def __init__(self, run: Run, state: DefaultState) -> None:
-        self.run, self.state, n = run, state, run.method.n
+        self.run, self.state = run, state
+        state.n = run.n = n = state.n or growth.first_size(run)
         self._given = run.method.evaluation or Rollout()
         self._warm_up = stages.warm_up(n, selection.pilot_size(run.source.domain, n))
         if self._given.horizon > 1:  # as when m is chosen, long steps start from a full-size Q
@@ -49,12 +53,23 @@ class Default:
         return "iteration_limit" if stopped and unfinished else self.state.status
 
     @property
+    def iterations_left(self) -> int:
+        state = self.state
+        each = 2 if self.run.n == self.run.source.rows else stages.MOST if state.noisy else 1
+        return max(-state.stage, 0) + max(each - state.count, 1)
+
+    @property
+    def complaint(self) -> str | None:
+        return self._judge.complaint
+
+    @property
     def answer(self) -> tuple[Policy, Settings]:
         answer = self.state.best or self.state.current
         return answer.policy(self.run), answer.used(self.run)
 
     def iterate(self) -> Iteration:
         run, state, evaluation = self.run, self.state, self._evaluation
+        run.n = state.n
         before, steps = state.current.policy(run), evaluation.rollout_steps
         phase, reason, whole = self._phase, state.reason, evaluation.horizon == math.inf
 
@@ -86,7 +101,9 @@ class Default:
             first = state.stage == -len(self._warm_up)
             state.begin_stage("Q has a shape" if first else "more samples")
         else:
-            figures |= self._judge(draw, fit, level_error, endless=bool(rows.discounts.all()))
+            figures |= self._judge(Outcome(draw, regression, policy, fit, level_error))
+            if state.status != "unfinished":
+                growth.grow(run, state)
         change = float(np.abs(run.at_probes(policy.q) - run.at_probes(before.q)).max())
         figures |= {"fits": fits, "change": change}
         ledger = regression.samples.ledger
@@ -107,18 +124,29 @@ class Default:
         return self._given.replace(steps=self.state.steps) if free else self._given
 
     @property
+    def _kernel(self) -> Kernel:
+        """That of the last iteration."""
+        run, current = self.run, self.state.current
+        first = rules.kernel(run.method.kernel, run.source.domain)
+        return current.used(run).kernel if current.settings else first
+
+    @property
     def _mixes(self) -> bool:
         """Whether fits are mixed with earlier functions, which must then be of their basis."""
         return isinstance(self.run.backup, MirrorDescent) or self._evaluation.horizon == math.inf
 
     def _draw(self, policy: Policy, steps: int) -> Draw:
         run, state, source = self.run, self.state, self.run.source
-        n = self._warm_up[state.stage] if state.stage < 0 else run.method.n
+        n = self._warm_up[state.stage] if state.stage < 0 else run.n
         if isinstance(source, Simulated):
             # LSTD and BRM correct for noise that is independent from row to row.
             paired = paired_actions(source.simulator, n) if self._evaluation.one_pass else 1
             visited = state.visited if state.on_policy else None
-            return Design(run.seed, state.iteration, n, paired, policy, steps, visited, state.noisy)
+            after = state.count if run.quasi_random else None
+            box = source.domain.states
+            lengths = self._kernel.lengthscales(rules.kernel_axes(source.domain))[: box.dim]
+            which = run.seed, state.iteration, n, paired
+            return Design(*which, policy, steps, visited, state.noisy, after, lengths * box.width)
         assert isinstance(source, Logged)
         if state.stage >= 0 and not state.count:  # the check needs rows of its own
             n = min(n, source.rows - source.spare_rows)
@@ -130,11 +158,12 @@ class Default:
         """A stage's first iteration chooses its settings. On-policy, each has new centres."""
         run, state, on_policy = self.run, self.state, self.state.on_policy
         last = state.current.used(run) if state.current.settings else None
-        kernel = last.kernel if last else rules.kernel(run.method.kernel, run.source.domain)
         archive = run.archive(state.iteration, evaluation.rollout_steps)
-        regression = Regression(run, draw, policy, kernel, archive)
+        regression = Regression(run, draw, policy, self._kernel, archive, state.share)
         if not (last and state.count):
-            return regression, regression.choose(evaluation, first=not last, on_policy=on_policy)
+            settings = regression.choose(evaluation, first=not last, on_policy=on_policy)
+            state.share = regression.share
+            return regression, settings
         centers = getattr(getattr(policy.q, "features", None), "centers", None)
         moves = on_policy and not self._mixes
         regression.adopt(last, on_policy=on_policy, centers=None if moves else centers)

@@ -44,6 +44,8 @@ class LiteralState:
 
 
 class Literal:
+    complaint = None
+
     def __init__(self, run: Run, state: LiteralState) -> None:
         self.run, self.state, source = run, state, run.source
         self._guard, self._settling = Guard(**state.guard), Settling(**state.settling)
@@ -57,11 +59,14 @@ class Literal:
     @property
     def status(self) -> Status:
         """Given K, it runs all K iterations. Left out, K is enough for γᴷ to pass 10⁻⁸."""
-        state, given = self.state, self.run.method.iterations
-        limit = given or 200 + math.ceil(20 / (1 - self.run.source.domain.gamma))
-        if state.iteration >= limit or (state.converged and not given):
-            return "converged" if state.converged else "iteration_limit"
+        if not self.iterations_left or (self.state.converged and not self.run.method.iterations):
+            return "converged" if self.state.converged else "iteration_limit"
         return "unfinished"
+
+    @property
+    def iterations_left(self) -> int:
+        limit = 200 + math.ceil(20 / (1 - self.run.source.domain.gamma))
+        return max((self.run.method.iterations or limit) - self.state.iteration, 0)
 
     @property
     def _start(self) -> QFunction:

@@ -3,17 +3,19 @@
 import math
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from distampi.batch import Batch
+from distampi.batch import Batch, Samples
 from distampi.bellman.policy import Policy
-from distampi.bellman.rollouts import with_targets
+from distampi.bellman.rollouts import Feasible, with_targets
+from distampi.data.design import SIGNS
 from distampi.data.episodes import listed
 from distampi.data.source import Archive, Draw, Fixed, Labelling, generator
 from distampi.errors import ProblemError
 from distampi.evaluation import Evaluation, Rollout
-from distampi.method import Settings, needs_grid
+from distampi.method import AMPI, Settings, needs_grid
 from distampi.rkhs.basis import Basis, Fit
 from distampi.rkhs.function import QFunction, blend
 from distampi.rkhs.kernels import Kernel
@@ -33,6 +35,10 @@ CANDIDATES = 4
 REVISIONS, _WORTH_REVISING = 3, 4
 #: More bytes of single steps than this are made anew for each fit, if that reads them only once.
 _ALWAYS_KEPT = 2**28
+#: Below this share of the error of independent samples, the likelihood misjudges the settings.
+EVEN = 0.5
+#: Quasi-random samples are taken to leave at least this share of the error of independent ones.
+_LEAST_SHARE = 0.003
 #: Sums of larger rewards would overflow float32.
 _LARGEST_REWARD = 1e30
 
@@ -43,9 +49,19 @@ class Regression:
     basis: Basis
 
     def __init__(
-        self, run: Run, draw: Draw, policy: Policy, kernel: Kernel, archive: Archive | None
+        self,
+        run: Run,
+        draw: Draw,
+        policy: Policy,
+        kernel: Kernel,
+        archive: Archive | None,
+        share: float,
     ) -> None:
-        """`policy` is that of the last Q, whose residuals give the first weights."""
+        """`policy` is that of the last Q, whose residuals give the first weights.
+
+        The samples leave this `share` of the error of independent ones, until that is measured.
+        """
+        self.share = share
         self._run, self._draw, self._policy, domain = run, draw, policy, run.source.domain
         self._start, self._fits = policy.q, 0
         self._bytes = draw.n * row_bytes(domain, relabelled=True)
@@ -55,26 +71,27 @@ class Regression:
         if archive:
             first.sum(_count)
         blocks = first.head(_HEAD_ROWS).sum(listed)
+        together = draw.paired if run.quasi_random else len(blocks)
         with run.setting_up():
-            self.rows = rows = _shuffled(blocks, generator(run.seed, "head's rows"))
+            rows, signs = _shuffled(blocks, together, generator(run.seed, "head's rows"))
+            self.rows = rows
             _refuse_overflow(rows, run.source.name)
             lengths = kernel.lengthscales(rules.kernel_axes(domain))[: domain.states.dim]
             self.local = Local(domain, rows, lengths)
             q = replace(policy.q, limiter=None) if policy.q.limiter else policy.q
-            self.local.reweigh(Fitted(self.local.index, rows.targets, q(*rows[:2])))
+            before = q(*rows[:2])
+            self.local.reweigh(Fitted(self.local.index, rows.targets, before))
+            self._noise = signs * (rows.targets - before - np.mean(rows.targets - before))
 
     def choose(self, evaluation: Evaluation, *, first: bool, on_policy: bool) -> Settings:
         """Choose the settings that were left out, and adopt them."""
         run, source, n, jumps = self._run, self._run.source, self._draw.n, self.local.jumps
-        method = run.method.replace(evaluation=evaluation)
+        method = run.method.replace(n=run.n, evaluation=evaluation, quasi_random=run.quasi_random)
         with run.setting_up():
-            # A smoother kernel rings more around a jump, and strays further where rows are few.
-            smoothest = 1.5 if jumps else 2.5 if on_policy else math.inf
-            rows = self.rows._replace(weights=self.local.cells.weights.take(self.local.index))
-            prior = selection.chosen(method, source.domain, rows, smoothest, first=first)
+            prior = self._prior(method, first=first, on_policy=on_policy)
             density = rules.peak_density(source)
         # A grid is even, and a fine one costs the head more than a few rows cost the workers.
-        fine = rows.n == n and (jumps or prior.unsure or first)
+        fine = self.rows.n == n and (jumps or prior.unsure or first)
         if (on_policy or fine) and not (method.basis or needs_grid(method)):
             method = method.replace(basis=Nystrom())
         # Where the basis limits the error, float32 resolves all that it can show.
@@ -83,8 +100,12 @@ class Regression:
             method = method.replace(basis=method.basis.replace(precision="float32"))
         settings = prior.settings(method, source.domain, n, density)
         self.adopt(settings, on_policy=on_policy)
-        for _ in range(REVISIONS * prior.unsure):
-            prior = prior.revised(self.basis, self._limited(self._policy, Rollout()))
+        for _ in range(REVISIONS * (prior.unsure or run.quasi_random)):
+            fit = self._limited(self._policy, Rollout())
+            fit = self._measured(fit) if run.quasi_random else fit
+            if first or not (prior.unsure or self.share < EVEN):
+                break
+            prior = prior.revised(self.basis, fit)
             revised = prior.settings(method, source.domain, n, density)
             more = getattr(revised.basis, "count", 0) / getattr(settings.basis, "count", math.inf)
             ratio = revised.ridge / settings.ridge
@@ -92,6 +113,18 @@ class Regression:
                 break
             self.adopt(settings := revised, on_policy=on_policy)
         return settings
+
+    def _prior(self, method: AMPI, *, first: bool, on_policy: bool) -> selection.Prior:
+        domain, local = self._run.source.domain, self.local
+        # A smoother kernel rings more around a jump, and strays further where rows are few.
+        smoothest = 1.5 if local.jumps else 2.5 if on_policy else math.inf
+        size = selection.pilot_size(domain, self.rows.n)
+        if self._run.quasi_random:
+            group = self._draw.rows(self._draw.paired)
+            size = group * max(1, round(size / group))
+        rows = self.rows._replace(weights=local.cells.weights.take(local.index)).at(slice(size))
+        noise = self._noise[:size] if self.share < EVEN else None
+        return selection.chosen(method, domain, rows, smoothest, noise, first=first)
 
     def adopt(self, settings: Settings, *, on_policy: bool, centers: Array | None = None) -> None:
         """Build the basis. Left out, its centres follow the rows unless those are uniform."""
@@ -113,6 +146,7 @@ class Regression:
                 settings = settings.replace(basis=settings.basis.replace(centers=centers))
             pilot = Pilot(pairs, shared, exact)
             self.basis = build(settings, run.source, run.pool, run.seed, "float32", pilot)
+        self._tolerance = self.basis.tolerance
         check_capacity(settings, self.basis, domain, run.pool)
         long = settings.evaluation.horizon > 1 and self._bytes <= run.pool.capacity()
         if not self._kept and (long or not self.basis.one_pass):
@@ -124,14 +158,11 @@ class Regression:
 
     def _limited(self, policy: Policy, evaluation: Evaluation) -> Fit:
         """The weights are revised after fits 1, 2, 4 and so on. m = ∞ has no targets to bound."""
-        local, start = self.local, self._start
-        weigh = local.cells.weigh if local.jumps and isinstance(self._evaluation, Rollout) else None
-        labelling = replace(evaluation.labelling(policy), columns=Batch._fields, weigh=weigh)
-        samples = self.samples.labelled(labelling)
-        if not isinstance(start, QFunction):
-            shape = self.basis.actions.size, self.basis.features.size
-            start = self.basis.function(np.zeros(shape), 0.0)
+        local, samples = self.local, self._labelled(evaluation.labelling(policy))
+        start = self._start if isinstance(self._start, QFunction) else self._zero()
+        self.basis.tolerance = self._tolerance * self.share
         fit = evaluation.fit(self.basis, samples, start, self._run.probes, centred=True)
+        fit = _scaled(fit, self.share)
         self._start, self._fits = fit.q, self._fits + 1
         if evaluation.horizon == math.inf:
             return fit
@@ -141,6 +172,29 @@ class Regression:
         if self._fits.bit_count() == 1:
             local.reweigh(rows)
         return fit._replace(q=replace(fit.q, limiter=limiter))
+
+    def _labelled(self, labelling: Labelling) -> Samples:
+        weighs = self.local.jumps and isinstance(self._evaluation, Rollout)
+        weigh = self.local.cells.weigh if weighs else None
+        return self.samples.labelled(replace(labelling, columns=Batch._fields, weigh=weigh))
+
+    def _zero(self) -> QFunction:
+        return self.basis.function(np.zeros((self.basis.actions.size, self.basis.features.size)), 0)
+
+    def noise(self, policy: Policy, q: QFunction, signs: Array) -> Fit:
+        """A fit to Q's residuals with these signs, row by row: a draw of the noise in Q."""
+        samples = self._labelled(Labelling(policy, partial(_signed, q=q, signs=signs)))
+        return self.basis.regress(samples, self._zero(), centred=True)
+
+    def _measured(self, fit: Fit) -> Fit:
+        """With the error that the difference between the two scrambles shows."""
+        self.basis.tolerance = self._tolerance * max(self.share / 10, _LEAST_SHARE)
+        noise = self.noise(self._policy, fit.q, SIGNS)
+        sizes = noise.q(*self.rows.at(slice(4096))[:2]) ** 2
+        weights = self.local.cells.weights.take(self.local.index[:4096])
+        share = math.sqrt(np.mean(weights * sizes)) / (noise.statistical_error or math.inf)
+        before, self.share = self.share, float(np.clip(share, _LEAST_SHARE, 1))
+        return _scaled(fit, self.share / before)
 
     def carried(self, q: QFunction) -> QFunction:
         """A function of an earlier basis, fitted in this one."""
@@ -167,15 +221,29 @@ class Regression:
         return replace(mean, limiter=limiter)
 
 
+def _scaled(fit: Fit, share: float) -> Fit:
+    return fit._replace(noise=share * fit.noise, statistical_error=share * fit.statistical_error)
+
+
+def _signed(batch: Batch, policy: Policy, feasible: Feasible, q: QFunction, signs: Array) -> Batch:
+    residuals = with_targets(batch, policy, feasible).targets - q(batch.states, batch.actions)
+    return batch._replace(targets=np.resize(signs, batch.n) * residuals)
+
+
 def _count(batches: Iterable[Batch]) -> int:
     return sum(batch.n for batch in batches)
 
 
-def _shuffled(blocks: list[Batch], rng: np.random.Generator) -> Batch:
-    """Their rows, in an order that does not depend on which worker had which."""
+def _shuffled(blocks: list[Batch], together: int, rng: np.random.Generator) -> tuple[Batch, Array]:
+    """Their rows and `SIGNS`, in an order that does not depend on which worker had which.
+
+    Rows are mixed among so many blocks at a time, since only a whole group of them is even.
+    """
     blocks.sort(key=lambda block: [column[:256].tobytes() for column in block[:3]])
-    rows = Batch.joined(blocks)
-    return rows.at(rng.permutation(rows.n))
+    ends = np.cumsum([block.n for block in blocks])[together - 1 : -1 : together]
+    rows, signs = Batch.joined(blocks), np.concatenate([np.resize(SIGNS, b.n) for b in blocks])
+    order = np.concatenate([rng.permutation(part) for part in np.split(np.arange(rows.n), ends)])
+    return rows.at(order), signs[order]
 
 
 def _refuse_overflow(rows: Batch, name: str) -> None:

@@ -11,7 +11,7 @@ from distampi.schemes.stages import Score
 from distampi.schemes.state import Answer, DefaultState
 
 #: Raise it whenever `DefaultState` or its meaning changes.
-VERSION = 1
+VERSION = 2
 
 
 def stored(scheme: Scheme) -> dict[str, Any]:
@@ -39,7 +39,7 @@ def scheme_for(run: Run, checkpoint: dict[str, Any] | None) -> Scheme:
     if (state.pop("scheme", None), state.pop("version", None)) != ("default", VERSION):
         start = Answer(checkpoint["q"], checkpoint["earlier"])
         return Default(run, DefaultState(state["iteration"], reason="resumed", current=start))
-    for name in ("current", "best"):
+    for name in ("current", "best", "earlier"):
         state[name] = state[name] and Answer(**state[name])
     for name in ("score", "best_score"):
         state[name] = state[name] and Score(

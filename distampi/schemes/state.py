@@ -30,7 +30,7 @@ class Answer:
     @staticmethod
     def of(policy: Policy, used: Settings) -> "Answer":
         assert isinstance(policy.q, QFunction)
-        chosen = {"evaluation", "kernel", "ridge", "basis"}
+        chosen = {"n", "quasi_random", "evaluation", "kernel", "ridge", "basis"}
         settings = used.model_dump(mode="json", include=chosen, exclude_none=True)
         allowed = policy.support.allowed.astype(np.uint8) if policy.support else None
         return Answer(policy.q, policy.earlier, policy.limits, settings, allowed)
@@ -68,11 +68,17 @@ class DefaultState:
     reason: str | None = "start"
     count: int = 0
     steps: int = 1
+    #: The statistical error of its fits, as a share of that of independent samples.
+    share: float = 1.0
     #: The mean of the stage's iterations, and the best of all the means that were checked.
     current: Answer = field(default_factory=Answer)
     score: Score | None = None
     best: Answer | None = None
     best_score: Score | None = None
+    #: A full-size iteration's samples, the seconds at which they last grew, and the answer then.
+    n: int = 0
+    round_began: float = 0.0
+    earlier: Answer | None = None
     #: Whether the stage has gained on those before it.
     gained: bool = False
     #: The episodes of each check, and the return of random actions.

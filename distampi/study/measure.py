@@ -58,6 +58,7 @@ def measure(bench: Bench, seed: int, mapped: bool, cluster: Cluster) -> Record:
             cluster=cluster,
             device=bench.device,
             callback=watch,
+            progress=False,
         )
         record = {"row": watch.row(solution), "iterations": watch.rows * bench.per_iteration}
         return record | ({"maps": maps.survey(solution, watch.exact)} if mapped else {})
@@ -121,7 +122,7 @@ class _Watch:
     def row(self, solution: Solution) -> dict[str, Any]:
         point, history, settings = self._point, solution.history.to_pydict(), solution.settings
         held = scaling.held_back(point.method, solution.domain)
-        if point.reference and point.reference.n < _NEAR_REFERENCE * point.method.n:
+        if point.reference and point.reference.size < _NEAR_REFERENCE * point.method.size:
             held.append("reference")
         return {
             **self.rows[-1],

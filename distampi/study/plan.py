@@ -97,14 +97,14 @@ def plan(problem: Any, method: AMPI, study: Study, first_seed: int = 0) -> list[
             settled.append((labels, built, name, own, _trial(built, own)))
         except SettingsError as error:
             raise SettingsError(f"With {describe(labels) or 'these settings'}: {error}") from None
-    largest = max(own.n for _, _, _, own, _ in settled)
+    largest = max(own.size for _, _, _, own, _ in settled)
     runs: dict[str, Run] = {}
     for labels, built, name, own, trial in settled:
         series = describe({k: v for k, v in labels.items() if k not in with_n})
         reference = _reference(built, own, study, largest)
         point = Point(labels, series, built, name, own, reference, *trial)
         measured = study.per_iteration, study.effort, reference and dump(study.reference)
-        for seed in study.seeds_for(own.n, first_seed):
+        for seed in study.seeds_for(own.size, first_seed):
             key = digest(name, dump(own), seed, measured)
             if key in runs:
                 raise SettingsError(

@@ -22,14 +22,16 @@ def exponent(method: AMPI, domain: Domain) -> float:
 
 def iterations(method: AMPI, domain: Domain, margin: float) -> int:
     """The least K at which γᴷ is `margin` times below (log n / n)^(α/(2α + d))."""
-    decay = math.log(margin) + exponent(method, domain) * math.log(method.n / math.log(method.n))
+    decay = math.log(margin) + exponent(method, domain) * math.log(
+        method.size / math.log(method.size)
+    )
     return max(1, math.ceil(decay / -math.log(domain.gamma)))
 
 
 def _centers(method: AMPI, domain: Domain) -> int:
     """In proportion to the effective dimension, n^(d/(2α + d)), and with no ceiling."""
-    grown = 24 * domain.states.dim * method.n ** (1 - 2 * exponent(method, domain))
-    return int(max(rules.centers(domain, method.n), min(grown, method.n / 2)))
+    grown = 24 * domain.states.dim * method.size ** (1 - 2 * exponent(method, domain))
+    return int(max(rules.centers(domain, method.size), min(grown, method.size / 2)))
 
 
 def following(method: AMPI, domain: Domain, margin: float) -> AMPI:
@@ -56,7 +58,7 @@ def held_back(method: AMPI, domain: Domain) -> list[str]:
         "iterations": (method.iterations or math.inf) < iterations(method, domain, 1.0),
         "ridge": isinstance(method.ridge, float)
         and method.ridge
-        > PaperRidge()(method.n, used.kernel.smoothness, rules.kernel_axes(domain)),
+        > PaperRidge()(method.size, used.kernel.smoothness, rules.kernel_axes(domain)),
         "basis.tolerance": (getattr(basis, "tolerance", None) or 0) > 1,
     }
     if isinstance(basis, Nystrom) and basis.centers:
@@ -73,10 +75,10 @@ def cost(method: AMPI, domain: Domain, step_seconds: float) -> tuple[int, float]
     used, count = rules.completed(method, domain), iterations(method, domain, 10.0)
     count, horizon = method.iterations or count, used.evaluation.horizon
     if isinstance(used.basis, Grid):
-        fitting = costs.grid_seconds(used.basis, domain, method.n)
+        fitting = costs.grid_seconds(used.basis, domain, method.size)
     else:
-        fitting = costs.nystrom_seconds(used.basis, domain, method.n)
+        fitting = costs.nystrom_seconds(used.basis, domain, method.size)
     if horizon == math.inf:
         horizon, fitting = 1, fitting * _FIXED_POINT_PASSES
-    steps = int(count * method.n * horizon)
+    steps = int(count * method.size * horizon)
     return steps, steps * step_seconds + count * fitting

@@ -242,6 +242,7 @@ class _Work:
                     device=self._device,
                     out=self._folder and self._folder / "references" / key,
                     same_problem=self._same_problem,
+                    progress=False,
                 )
             except Exception as error:
                 self._references[key] = error

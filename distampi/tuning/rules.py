@@ -19,6 +19,8 @@ from distampi.tuning.costs import action_count
 _SMALL_PASS = 4_000_000
 #: More centres than this are used only when they are asked for.
 MOST_CENTERS = 4000
+#: Stands in for an n that is left out.
+_SOME = 8192
 _TOLERANCE, _GRID_TOLERANCE, _EXACT = 0.1, 0.005, 1e-7
 
 
@@ -107,7 +109,8 @@ def completed(
 
     It is for fits to `n` samples, for which `size` centres would do, from a τ of this peak density.
     """
-    n, given, chosen = n or method.n, method.basis, kernel(method.kernel, domain)
+    method = method if method.n else method.replace(n=_SOME)
+    n, given, chosen = n or method.n or _SOME, method.basis, kernel(method.kernel, domain)
     penalty = ridge(method, domain, chosen.smoothness, n)
     basis: Nystrom | Grid = nystrom(
         given if isinstance(given, Nystrom) else Nystrom(),

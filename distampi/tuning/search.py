@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from distampi import budget
 from distampi.batch import Batch
 from distampi.rkhs.features import KernelFeatures
 from distampi.rkhs.kernels import Gaussian, Kernel, Matern
@@ -61,6 +62,7 @@ class Search:
 
     def trial(self, kernel: Kernel, targets: Array, expected: float = 0.0) -> Trial:
         """`expected` is a similar kernel's ratio. If it is large enough, the quick way is tried."""
+        budget.check()
         if kernel not in self._designs:
             features = KernelFeatures(self._box, kernel, self._points[: self.size])
             self._designs[kernel] = Designs(features, self._points, self._groups)
@@ -96,6 +98,27 @@ class Search:
         )
         loss = float(losses[likeliest]) + _BLIND * blind
         return Trial(kernel, loss, ratio, each, designs.features.evaluator(weights))
+
+    def roughened(self, found: Trial, targets: Array, noise: Array) -> Trial:
+        """The trial of the less risk, between a Gaussian kernel and Matérn 5/2.
+
+        The likelihood takes the rows for independent, and so misses detail that quasi-random ones
+        show. `noise` is their residuals, signed by scramble, which has the law of their noise. The
+        risk is Mallows's Cₚ with that noise.
+        """
+
+        def risk(kernel: Kernel) -> float:
+            self.trial(kernel, targets)
+            designs = self._designs[kernel]
+            (seen, signal), (_, chance) = (
+                designs.project(y - y.mean(), quick=False) for y in (targets, noise)
+            )
+            sums = seen + self._n * _RIDGES[:, None]
+            return float(((2 * chance**2 - signal**2 * (2 - seen / sums)) / sums).sum(axis=1).min())
+
+        lengths = found.kernel.lengthscales(self._box.dim)
+        best = min(found.kernel, _scaled(Matern(nu=2.5), lengths / 0.6), key=risk)
+        return found if best == found.kernel else self.trial(best, targets)
 
     def _slopes(self, evaluate: Callable[[Array], Array]) -> Array:
         """The mean squared slope along each axis of the unit cube."""

@@ -1,0 +1,1 @@
+"""The random numbers that the default hands a simulator: common, and quasi-random."""

@@ -1,0 +1,196 @@
+"""The judge of a run on a simulator: it checks the policy, and says what the default does next."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from distampi.bellman.backups import Minimax
+from distampi.data.simulated import Simulated
+from distampi.data.source import generator
+from distampi.evaluation import Rollout
+from distampi.schemes import check, stages
+from distampi.schemes.base import Run
+from distampi.schemes.check import Check
+from distampi.schemes.stages import ACCURATE, CLOSE, GAIN, Score
+from distampi.schemes.state import Answer, DefaultState
+from distampi.schemes.verdict import Figures, Outcome, complaint, figures_of, finish, scored
+from distampi.spaces import Array
+
+
+class ByEpisodes:
+    """The means that are checked play the same episodes, and the best is kept."""
+
+    def __init__(self, run: Run, state: DefaultState) -> None:
+        self.run, self.state = run, state
+
+    def __call__(self, outcome: Outcome) -> Figures:
+        run, state, last = self.run, self.state, self.state.score
+        if not self._due:
+            return {}
+        state.score = score = self._play(outcome)
+        self._keep_best(score)
+        assert state.best_score
+        best, figures = state.best_score, figures_of(score.check)
+        # The first stage is left at once if averaging would not mend it.
+        flawed = (
+            not score.sound if state.follows else self._may_lengthen and not score.within(CLOSE)
+        )
+        leaves = not (state.stage or last) and flawed
+        if not (leaves or (self._perfect(score) and state.on_policy)) and self._averages(
+            score, last
+        ):
+            return figures
+        options = self._may_lengthen or state.follows or not state.stage
+        may_go_on = options and state.stage + 1 < stages.MOST_STAGES
+        promising = leaves or self._may_gain(score) or not best.within(ACCURATE)
+        if not (may_go_on and promising):
+            figures |= self._conclude(best, endless=bool(outcome.regression.rows.discounts.all()))
+            if (accurate := best.within(ACCURATE, 0)) or not may_go_on:
+                return figures | finish(run, state, None if accurate else best)
+        self._next_stage(score)
+        return figures
+
+    @property
+    def complaint(self) -> str | None:
+        score = self.state.best_score
+        return complaint(self.run, score) if score and not score.within(ACCURATE) else None
+
+    @property
+    def _due(self) -> bool:
+        """A mean over the whole box changes little until it has twice the iterations.
+
+        After n has grown, one iteration is not yet better than the mean before it.
+        """
+        state = self.state
+        if state.stage or not state.noisy:
+            return True
+        return state.count.bit_count() == 1 and not (state.count == 1 and state.best)
+
+    def _check(self, answer: Answer | None, count: int, round: int = 0) -> tuple[Check, Array]:
+        policy = answer.policy(self.run) if answer else None
+        return check.by_episodes(self.run, policy, count, noisy=self.state.noisy, round=round)
+
+    def _play(self, outcome: Outcome) -> Score:
+        """Score the stage's mean. If the number of episodes changes, the best plays again too."""
+        run, state, count = self.run, self.state, self._episodes()
+        if run.ranks and not state.random:
+            state.random = self._check(None, check.episodes_for(run, 0))[0]
+        if count != state.episodes and state.best_score and run.ranks:
+            state.best_score = replace(state.best_score, check=self._check(state.best, count)[0])
+        found, visited = self._check(state.current, count)
+        score = scored(run, state.stage, found, self._over_random(found), outcome)
+        if not state.episodes:
+            state.follows = run.ranks and self._may_follow(score)
+        if state.follows:
+            rng = generator(run.seed, "visited", state.iteration)
+            older = [] if state.visited is None else [rng.choice(state.visited, len(visited))]
+            state.visited = np.vstack([visited, *older])
+        state.episodes = count
+        return score
+
+    def _episodes(self) -> int:
+        """On-policy means differ by little, so it takes more episodes to rank them."""
+        run, state, n = self.run, self.state, self.run.n
+        if not (state.on_policy and state.best_score):
+            return check.episodes_for(run, n / 4)
+        least, most = (check.episodes_for(run, times * n) for times in (2, 32))
+        if state.episodes >= least and (state.stage, state.count) != (1, 1):
+            return state.episodes
+        return state.best_score.check.needs(2 * CLOSE * state.best_score.scale, least, most)
+
+    def _over_random(self, found: Check) -> float:
+        """The policy's gain over random actions, if that is clear."""
+        if not (random := self.state.random):
+            return math.inf
+        gain, error = abs(found.earned - random.earned), math.hypot(found.error, random.error)
+        return gain if gain > 3 * error + 1e-6 * found.stakes else math.inf
+
+    def _may_follow(self, score: Score) -> bool:
+        """Given starts, it does unless τ is given too. Without, only if Q on τ is inaccurate."""
+        source = self.run.source
+        assert isinstance(source, Simulated)
+        if source.simulator.has("initial_states"):
+            return source.steerable
+        return not score.within(ACCURATE)
+
+    def _keep_best(self, score: Score) -> None:
+        state, best = self.state, self.state.best_score
+        if best and self.run.ranks:
+            gain, error = score.gain(best)
+            state.gained |= best.stage < score.stage and gain > GAIN * score.scale + error
+            wins = score.beats(best, on_policy=state.on_policy)
+        else:
+            closer = not best or abs(score.check.gap) < abs(best.check.gap)
+            wins = closer or bool(best and best.stage == score.stage)
+        if wins:
+            state.best, state.best_score = state.current, score
+
+    def _perfect(self, score: Score) -> bool:
+        """Whether it earns all that the rewards allow."""
+        limits = self.state.current.limits
+        assert limits
+        return score.within(CLOSE) and score.check.earned >= limits[1] - 1e-4 * score.scale
+
+    def _averages(self, score: Score, last: Score | None) -> bool:
+        """Whether the stage goes on. Without noise, the first has nothing to average."""
+        state = self.state
+        if not state.stage or state.count >= stages.MOST:
+            return state.noisy and state.count < stages.MOST
+        if state.count < stages.FEWEST:
+            return True
+        assert state.best_score
+        if state.noisy:
+            return state.best_score.stage > 0 or not state.best_score.sound
+        leads = self.run.ranks and state.best_score is score
+        return bool(leads and last and score.gain(last)[0] > GAIN * score.scale / 3)
+
+    def _may_gain(self, score: Score) -> bool:
+        """Whether another stage could find a better policy.
+
+        A stage that gained is followed by another. So is the whole box, if samples may follow the
+        policy, unless even a fit's whole error at every step would cost nothing.
+        """
+        state = self.state
+        if self._perfect(score) or not (state.follows or not score.within(CLOSE)):
+            return False
+        at_stake = score.statistical_error / (1 - self.run.source.domain.gamma)
+        sure = state.noisy and at_stake < GAIN * score.scale
+        return state.gained or (state.follows and not state.stage and not sure)
+
+    @property
+    def _may_lengthen(self) -> bool:
+        """In a game, players who are both frozen for many steps can cycle."""
+        free = getattr(self.run.method.evaluation or Rollout(), "steps", 1) is None
+        short = self.state.steps < stages.most_steps(self.run.source.domain.gamma)
+        return free and short and not isinstance(self.run.backup, Minimax)
+
+    def _next_stage(self, score: Score) -> None:
+        """m steps leave γᵐ of a target to Q, so m grows with the gap between claim and return."""
+        state, close = self.state, score.within(CLOSE)
+        factor = 4 if not state.stage or not score.within(ACCURATE) else 1 if close else 2
+        if self._may_lengthen:
+            state.steps = min(factor * state.steps, stages.most_steps(self.run.source.domain.gamma))
+        state.begin_stage("the policy may still improve" if close else "the claim is off")
+
+    def _conclude(self, score: Score, *, endless: bool) -> Figures:
+        """Check the best policy on fresh luck.
+
+        Where no episode ends, that also sets Q's offset, if it can halve the error of Q's level.
+        """
+        run, state, best = self.run, self.state, self.state.best
+        assert best
+        most = check.episodes_for(run, run.n * max(0.5 / (1 - run.source.domain.gamma), 8))
+        offsets = endless and 0 < score.check.variance < most * (score.noise / 2) ** 2
+        goal = min(CLOSE * score.scale, 2 * score.statistical_error if offsets else math.inf)
+        count = score.check.needs(goal, check.episodes_for(run, 0), most)
+        found = self._check(best, count, state.iteration)[0]
+        score.check, figures = replace(found, returns=score.check.returns), figures_of(found)
+        # Only a gap that noise explains, so that the offset hides nothing.
+        if offsets and score.within(0, 3):
+            trust = score.noise**2 / (score.noise**2 + found.error**2)
+            state.best, shift = best.shifted(trust * found.gap), trust * found.gap
+            score.check.claimed, score.check.gap = found.claimed + shift, found.gap - shift
+            figures["level_error"] = math.sqrt(trust) * found.error
+        score.noise = 0.0
+        return figures

@@ -1,0 +1,63 @@
+"""Within a budget of time, the default solves with a small n, and then again with ever more."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from distampi.bellman.rollouts import values
+from distampi.schemes.base import Run
+from distampi.schemes.state import DefaultState
+from distampi.tuning import capacity, selection
+
+#: Each round has up to so many times the samples of the last.
+FACTOR = 4
+#: More samples would not help once a round moves the values by less than this share of the scale.
+#: The first holds if the budget was left out, and the second if it was given.
+ENOUGH, ENOUGH_IF_GIVEN = 0.002, 0.00001
+#: The simulator may take this share of the budget for the first round's n steps.
+_FIRST_SHARE = 0.005
+_FEWEST = 256
+
+
+def first_size(run: Run) -> int:
+    """The pilot sample's, or less if the simulator is slow. A log's first round has more."""
+    most = run.method.n or math.inf
+    if not run.seconds:
+        return int(most)
+    wanted = selection.pilot_size(run.source.domain, 2**62)
+    if run.source.rows:
+        return int(most if most < 4 * FACTOR * wanted else FACTOR * wanted)
+    affordable = _FIRST_SHARE * run.seconds * run.pool.threads / run.step_seconds()
+    return int(min(most, wanted, max(2 ** int(math.log2(max(affordable, 1))), _FEWEST)))
+
+
+def grow(run: Run, state: DefaultState) -> None:
+    """A round has ended. Begin the next from its answer, unless more samples would not help."""
+    room = run.pool.capacity() // (2 * capacity.row_bytes(run.source.domain, relabelled=True))
+    most, answer = min(run.method.n or math.inf, room), state.best or state.current
+    if not run.seconds or run.n >= most or _settled(run, state):
+        return
+    spent, left = run.seconds - run.budget.left, run.budget.left
+    factor = FACTOR if left > 2 * (spent - state.round_began) else 2
+    state.n, state.round_began = int(min(factor * state.n, most)), spent
+    state.status, state.current, state.earlier = "unfinished", answer, answer
+    state.steps = answer.settings["evaluation"].get("steps", 1)
+    state.stage = min(state.best_score.stage, 1) - 1 if state.best_score else -1
+    state.begin_stage("more samples")
+    if state.best_score:
+        state.best_score = replace(state.best_score, stage=state.stage)
+
+
+def _settled(run: Run, state: DefaultState) -> bool:
+    """Whether the round's answer is the last one's, where its policy goes or else on τ."""
+    score, answer = state.best_score, state.best or state.current
+    if not (state.earlier and score and state.status == "converged"):
+        return False
+    follows = state.visited is not None and score.stage > 0
+    states = state.visited[:2048] if follows else run.probes.states  # type: ignore[index]
+    mask = run.source.feasible(states)
+    now, before = (values(each.policy(run), states, mask) for each in (answer, state.earlier))
+    enough = ENOUGH_IF_GIVEN if run.method.seconds else ENOUGH
+    unbeaten = answer.settings["n"] < run.n and not run.method.seconds
+    return unbeaten or 0 < float(np.abs(now - before).mean()) < enough * score.scale
