@@ -30,12 +30,12 @@ class Dice:
 
 def test_a_states_actions_meet_the_same_luck_even_after_other_rollouts_end():
     policy = solve(Bandit([1, 0])).policy
-    design = Design(0, 0, 2001, 2, policy, 4, None, noisy=True)
+    design = Design(0, 0, 2001, 2, policy, 4, None, True, None, np.ones(1))
     first, second = (design.load(Simulated(Dice()), block)[0] for block in range(2))
     assert (design.blocks, first.n, second.n) == (2, 1001, 1000)
     assert_array_equal(first.states[:-1], second.states)
     assert ({*first.actions}, {*second.actions}) == ({0}, {1})
-    design = Design(0, 0, 2000, 2, policy, 4, None, noisy=True)
+    design = Design(0, 0, 2000, 2, policy, 4, None, True, None, np.ones(1))
     first, second = (design.load(Simulated(Dice()), block)[0] for block in range(2))
     goes_on = second.discounts > 0
     assert 0.6 < goes_on.mean() < 0.8

@@ -8,32 +8,21 @@ from distampi.spaces import Array
 _CUTS = 24
 
 
-@compiled(reads("f8", 2), writes("i8", 1))
-def _keys(points: Array, out: Array) -> None:
-    """The bits say on which side of each cut a point lies. Each cut halves the longest side."""
-    low, sides, axes = (
-        np.empty(points.shape[1]),
-        np.empty(points.shape[1]),
-        np.empty(_CUTS, np.int64),
-    )
-    for k in range(len(low)):
-        low[k] = points[:, k].min()
-        sides[k] = points[:, k].max() - low[k]
-    halves = np.empty(_CUTS)
-    for cut in range(_CUTS):
-        axes[cut] = sides.argmax()
-        halves[cut] = sides[axes[cut]] = sides[axes[cut]] / 2
+@compiled(reads("f8", 2), reads("i8", 1), reads("f8", 1), writes("i8", 1))
+def _keys(points: Array, axes: Array, lengths: Array, out: Array) -> None:
+    """Each bit says on which side of a cut the point lies."""
     for i in range(len(points)):
         key = 0
-        for cut in range(_CUTS):
-            place = (points[i, axes[cut]] - low[axes[cut]]) / (halves[cut] * (1 + 1e-9) + 1e-300)
-            key = 2 * key + (int(place) & 1)
+        for cut in range(len(axes)):
+            key = 2 * key + (int(points[i, axes[cut]] / lengths[cut]) & 1)
         out[i] = key
 
 
 def ranks(points: Array) -> Array:
-    """Each point's place on the curve, from 0."""
-    keys, out = np.empty((2, len(points)), np.int64)
-    _keys(np.ascontiguousarray(points, dtype=np.float64), keys)
+    """Each point's place on the curve, from 0. Each cut halves the cells' longest side."""
+    points = np.ascontiguousarray(points - points.min(axis=0), dtype=np.float64)
+    halves = np.outer(0.5 ** np.arange(1, _CUTS + 1), points.max(axis=0) * (1 + 1e-9) + 1e-200)
+    cuts, (keys, out) = np.argsort(-halves, None, "stable")[:_CUTS], np.empty((2, len(points)), int)
+    _keys(points, cuts % points.shape[1], halves.take(cuts), keys)
     out[np.argsort(keys, kind="stable")] = np.arange(len(points))
     return out

@@ -104,11 +104,14 @@ def _search(u: Array, laws: Array, out: Array) -> None:
     The columns of `laws` are k, P(k), P(≤ k), a and b. One row may serve all.
     """
     for i in range(len(u)):
-        k, chance, total, a, b = laws[i * (len(laws) > 1)]
+        law = laws[i * (len(laws) > 1)]
+        k, chance, total, a, b = law[0], law[1], law[2], law[3], law[4]
         while k > 0 and total - chance >= u[i] and chance > 0:
             total, chance, k = total - chance, chance / (a + b / k), k - 1
-        while total < u[i] and (following := chance * (a + b / (k + 1))) > 1e-18:
-            total, chance, k = total + following, following, k + 1
+        while total < u[i] and chance > 1e-18:
+            k += 1
+            chance *= a + b / k
+            total += chance
         out[i] = k
 
 

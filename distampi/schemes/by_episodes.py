@@ -32,11 +32,7 @@ class ByEpisodes:
         self._keep_best(score)
         assert state.best_score
         best, figures = state.best_score, figures_of(score.check)
-        # The first stage is left at once if averaging would not mend it.
-        flawed = (
-            not score.sound if state.follows else self._may_lengthen and not score.within(CLOSE)
-        )
-        leaves = not (state.stage or last) and flawed
+        leaves = not (state.stage or last) and self._flawed(score)
         if not (leaves or (self._perfect(score) and state.on_policy)) and self._averages(
             score, last
         ):
@@ -119,12 +115,24 @@ class ByEpisodes:
         if best and self.run.ranks:
             gain, error = score.gain(best)
             state.gained |= best.stage < score.stage and gain > GAIN * score.scale + error
-            wins = score.beats(best, on_policy=state.on_policy)
+            wins = score.beats(best, on_policy=state.on_policy, noisy=state.noisy)
         else:
             closer = not best or abs(score.check.gap) < abs(best.check.gap)
             wins = closer or bool(best and best.stage == score.stage)
         if wins:
             state.best, state.best_score = state.current, score
+
+    def _flawed(self, score: Score) -> bool:
+        """Whether the first stage is left at once, because averaging would not settle the matter.
+
+        If samples may follow the policy they do, unless even a fit's whole error at every step
+        would cost nothing.
+        """
+        if not self.state.follows:
+            return self._may_lengthen and not score.within(CLOSE)
+        at_stake = score.statistical_error / (1 - self.run.source.domain.gamma)
+        sure = self.state.noisy and at_stake < GAIN * score.scale
+        return not (score.sound and (sure or self._perfect(score)))
 
     def _perfect(self, score: Score) -> bool:
         """Whether it earns all that the rewards allow."""
@@ -139,24 +147,15 @@ class ByEpisodes:
             return state.noisy and state.count < stages.MOST
         if state.count < stages.FEWEST:
             return True
-        assert state.best_score
         if state.noisy:
-            return state.best_score.stage > 0 or not state.best_score.sound
+            return True
         leads = self.run.ranks and state.best_score is score
         return bool(leads and last and score.gain(last)[0] > GAIN * score.scale / 3)
 
     def _may_gain(self, score: Score) -> bool:
-        """Whether another stage could find a better policy.
-
-        A stage that gained is followed by another. So is the whole box, if samples may follow the
-        policy, unless even a fit's whole error at every step would cost nothing.
-        """
-        state = self.state
-        if self._perfect(score) or not (state.follows or not score.within(CLOSE)):
-            return False
-        at_stake = score.statistical_error / (1 - self.run.source.domain.gamma)
-        sure = state.noisy and at_stake < GAIN * score.scale
-        return state.gained or (state.follows and not state.stage and not sure)
+        """A stage that gained is followed by another, if there is anything left to mend."""
+        open_ = self.state.follows or not score.within(CLOSE)
+        return self.state.gained and open_ and not self._perfect(score)
 
     @property
     def _may_lengthen(self) -> bool:

@@ -96,9 +96,14 @@ class Regression:
             method = method.replace(basis=Nystrom())
         # Where the basis limits the error, float32 resolves all that it can show.
         rough = jumps or on_policy or source.steerable
-        if rough and isinstance(method.basis, Nystrom) and not method.basis.precision:
-            method = method.replace(basis=method.basis.replace(precision="float32"))
-        settings = prior.settings(method, source.domain, n, density)
+
+        def completed(prior: selection.Prior) -> Settings:
+            found = prior.settings(method, source.domain, n, density)
+            if rough and isinstance(found.basis, Nystrom) and not found.basis.precision:
+                return found.replace(basis=found.basis.replace(precision="float32"))
+            return found
+
+        settings = completed(prior)
         self.adopt(settings, on_policy=on_policy)
         for _ in range(REVISIONS * (prior.unsure or run.quasi_random)):
             fit = self._limited(self._policy, Rollout())
@@ -106,7 +111,7 @@ class Regression:
             if first or not (prior.unsure or self.share < EVEN):
                 break
             prior = prior.revised(self.basis, fit)
-            revised = prior.settings(method, source.domain, n, density)
+            revised = completed(prior)
             more = getattr(revised.basis, "count", 0) / getattr(settings.basis, "count", math.inf)
             ratio = revised.ridge / settings.ridge
             if max(ratio, 1 / ratio, more**2) < _WORTH_REVISING:
@@ -147,6 +152,7 @@ class Regression:
             pilot = Pilot(pairs, shared, exact)
             self.basis = build(settings, run.source, run.pool, run.seed, "float32", pilot)
         self._tolerance = self.basis.tolerance
+        self._narrow = getattr(settings.basis, "precision", None) == "float32"
         check_capacity(settings, self.basis, domain, run.pool)
         long = settings.evaluation.horizon > 1 and self._bytes <= run.pool.capacity()
         if not self._kept and (long or not self.basis.one_pass):
@@ -160,9 +166,9 @@ class Regression:
         """The weights are revised after fits 1, 2, 4 and so on. m = ∞ has no targets to bound."""
         local, samples = self.local, self._labelled(evaluation.labelling(policy))
         start = self._start if isinstance(self._start, QFunction) else self._zero()
-        self.basis.tolerance = self._tolerance * self.share
+        self.basis.tolerance = self._tolerance * self._precise
         fit = evaluation.fit(self.basis, samples, start, self._run.probes, centred=True)
-        fit = _scaled(fit, self.share)
+        fit = _scaled(fit, self._precise)
         self._start, self._fits = fit.q, self._fits + 1
         if evaluation.horizon == math.inf:
             return fit
@@ -172,6 +178,11 @@ class Regression:
         if self._fits.bit_count() == 1:
             local.reweigh(rows)
         return fit._replace(q=replace(fit.q, limiter=limiter))
+
+    @property
+    def _precise(self) -> float:
+        """The share that fits are solved to. Where the basis limits the error, less is no use."""
+        return 1.0 if self.local.jumps or self._narrow else self.share
 
     def _labelled(self, labelling: Labelling) -> Samples:
         weighs = self.local.jumps and isinstance(self._evaluation, Rollout)
@@ -193,7 +204,7 @@ class Regression:
         sizes = noise.q(*self.rows.at(slice(4096))[:2]) ** 2
         weights = self.local.cells.weights.take(self.local.index[:4096])
         share = math.sqrt(np.mean(weights * sizes)) / (noise.statistical_error or math.inf)
-        before, self.share = self.share, float(np.clip(share, _LEAST_SHARE, 1))
+        before, self.share = self._precise, float(np.clip(share, _LEAST_SHARE, 1))
         return _scaled(fit, self.share / before)
 
     def carried(self, q: QFunction) -> QFunction:

@@ -59,10 +59,11 @@ class Score:
         """Whether the claim leaves nothing to mend, and not merely because it is noisy."""
         return self.within(CLOSE) and self.within(ACCURATE, 0)
 
-    def beats(self, best: "Score", *, on_policy: bool) -> bool:
+    def beats(self, best: "Score", *, on_policy: bool, noisy: bool) -> bool:
         """By its returns. Near a tie an accurate claim wins, and then the longer average.
 
-        A later stage's Q is less accurate over the box, so it must clearly beat a sound first one.
+        A later stage's Q is less accurate over the box, so it must clearly beat a first one that is
+        sound and has no noise.
         """
         gain, error = self.gain(best)
         clear = 2 * error + GAIN * self.scale
@@ -70,4 +71,4 @@ class Score:
             return gain > -standing * (CLOSE * self.scale + 2 * error)
         if self.stage == best.stage:
             return gain >= (-2 * error if on_policy else -clear)
-        return gain > (0 if on_policy and (best.stage or not best.sound) else clear)
+        return gain > (0 if on_policy and (best.stage or noisy or not best.sound) else clear)
