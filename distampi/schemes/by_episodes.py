@@ -54,14 +54,15 @@ class ByEpisodes:
 
     @property
     def _due(self) -> bool:
-        """A mean over the whole box changes little until it has twice the iterations.
+        """Between its first and last, a mean over the whole box is checked only in case time ends.
 
         After n has grown, one iteration is not yet better than the mean before it.
         """
         state = self.state
-        if state.stage or not state.noisy:
+        if state.stage or not state.noisy or state.count >= stages.MOST or not state.best:
             return True
-        return state.count.bit_count() == 1 and not (state.count == 1 and state.best)
+        may_stop = self.run.seconds or self.run.method.iterations
+        return bool(may_stop) and state.count in (2, 4)
 
     def _check(self, answer: Answer | None, count: int, round: int = 0) -> tuple[Check, Array]:
         policy = answer.policy(self.run) if answer else None
@@ -181,7 +182,7 @@ class ByEpisodes:
         assert best
         most = check.episodes_for(run, run.n * max(0.5 / (1 - run.source.domain.gamma), 8))
         offsets = endless and 0 < score.check.variance < most * (score.noise / 2) ** 2
-        goal = min(CLOSE * score.scale, 2 * score.statistical_error if offsets else math.inf)
+        goal = min(2 * CLOSE * score.scale, 2 * score.statistical_error if offsets else math.inf)
         count = score.check.needs(goal, check.episodes_for(run, 0), most)
         found = self._check(best, count, state.iteration)[0]
         score.check, figures = replace(found, returns=score.check.returns), figures_of(found)

@@ -161,7 +161,9 @@ class Default:
         archive = run.archive(state.iteration, evaluation.rollout_steps)
         regression = Regression(run, draw, policy, self._kernel, archive, state.share)
         if not (last and state.count):
-            settings = regression.choose(evaluation, first=not last, on_policy=on_policy)
+            settings = regression.choose(
+                evaluation, first=not last, full=state.stage >= 0, on_policy=on_policy
+            )
             state.share = regression.share
             return regression, settings
         centers = getattr(getattr(policy.q, "features", None), "centers", None)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,6 +27,7 @@ from distampi.spaces import Array, Box
 from distampi.tuning import rules, selection
 from distampi.tuning.building import Pilot, build, spread_centers
 from distampi.tuning.capacity import check_capacity, check_memory, row_bytes
+from distampi.tuning.selection import Prior
 
 #: The most rows that the head looks at itself.
 _HEAD_ROWS = 2**17
@@ -41,6 +43,13 @@ EVEN = 0.5
 _LEAST_SHARE = 0.003
 #: Sums of larger rewards would overflow float32.
 _LARGEST_REWARD = 1e30
+
+
+class _Tuned(NamedTuple):
+    prior: Prior
+    settings: Settings
+    share: float
+    risk: float
 
 
 class Regression:
@@ -71,65 +80,71 @@ class Regression:
         if archive:
             first.sum(_count)
         blocks = first.head(_HEAD_ROWS).sum(listed)
-        together = draw.paired if run.quasi_random else len(blocks)
         with run.setting_up():
-            rows, signs = _shuffled(blocks, together, generator(run.seed, "head's rows"))
-            self.rows = rows
+            self.rows = rows = _shuffled(blocks, generator(run.seed, "head's rows"))
             _refuse_overflow(rows, run.source.name)
             lengths = kernel.lengthscales(rules.kernel_axes(domain))[: domain.states.dim]
             self.local = Local(domain, rows, lengths)
             q = replace(policy.q, limiter=None) if policy.q.limiter else policy.q
-            before = q(*rows[:2])
-            self.local.reweigh(Fitted(self.local.index, rows.targets, before))
-            self._noise = signs * (rows.targets - before - np.mean(rows.targets - before))
+            self.local.reweigh(Fitted(self.local.index, rows.targets, q(*rows[:2])))
 
-    def choose(self, evaluation: Evaluation, *, first: bool, on_policy: bool) -> Settings:
-        """Choose the settings that were left out, and adopt them."""
-        run, source, n, jumps = self._run, self._run.source, self._draw.n, self.local.jumps
+    def choose(
+        self, evaluation: Evaluation, *, first: bool, full: bool, on_policy: bool
+    ) -> Settings:
+        """Choose the settings that were left out, and adopt them.
+
+        At `full` size the error of quasi-random rows is measured. The likelihood takes them for
+        independent, so it may have missed detail that they show. A Gaussian kernel never finds
+        such detail, and has to beat a rougher one.
+        """
+        run, domain, jumps = self._run, self._run.source.domain, self.local.jumps
         method = run.method.replace(n=run.n, evaluation=evaluation, quasi_random=run.quasi_random)
         with run.setting_up():
-            prior = self._prior(method, first=first, on_policy=on_policy)
-            density = rules.peak_density(source)
+            # A smoother kernel rings more around a jump, and strays further where rows are few.
+            smoothest = 1.5 if jumps else 2.5 if on_policy else math.inf
+            rows = self.rows._replace(weights=self.local.cells.weights.take(self.local.index))
+            prior = selection.chosen(method, domain, rows, smoothest, first=first)
         # A grid is even, and a fine one costs the head more than a few rows cost the workers.
-        fine = self.rows.n == n and (jumps or prior.unsure or first)
+        fine = rows.n == self._draw.n and (jumps or prior.unsure or first)
         if (on_policy or fine) and not (method.basis or needs_grid(method)):
             method = method.replace(basis=Nystrom())
-        # Where the basis limits the error, float32 resolves all that it can show.
-        rough = jumps or on_policy or source.steerable
+        tune = partial(self._tuned, method, measured=full and run.quasi_random, on_policy=on_policy)
+        best = tune(prior)
+        if best.share < EVEN and not method.kernel and prior.kernel.smoothness == math.inf:
+            rival = tune(best.prior.rougher(domain))
+            if rival.risk < best.risk:
+                return rival.settings
+            self.share = best.share
+            self.adopt(best.settings, on_policy=on_policy)
+        return best.settings
 
-        def completed(prior: selection.Prior) -> Settings:
-            found = prior.settings(method, source.domain, n, density)
+    def _tuned(self, method: AMPI, prior: Prior, *, measured: bool, on_policy: bool) -> _Tuned:
+        """Adopt the prior's kernel, with λ and the basis's size revised by whole fits."""
+        source, risk = self._run.source, math.inf
+        density = rules.peak_density(source)
+        # Where the basis limits the error, float32 resolves all that it can show.
+        rough = self.local.jumps or on_policy or source.steerable
+
+        def completed(prior: Prior) -> Settings:
+            found = prior.settings(method, source.domain, self._draw.n, density)
             if rough and isinstance(found.basis, Nystrom) and not found.basis.precision:
                 return found.replace(basis=found.basis.replace(precision="float32"))
             return found
 
-        settings = completed(prior)
-        self.adopt(settings, on_policy=on_policy)
-        for _ in range(REVISIONS * (prior.unsure or run.quasi_random)):
+        self.adopt(settings := completed(prior), on_policy=on_policy)
+        for _ in range(REVISIONS * (prior.unsure or measured)):
             fit = self._limited(self._policy, Rollout())
-            fit = self._measured(fit) if run.quasi_random else fit
-            if first or not (prior.unsure or self.share < EVEN):
+            if measured:
+                fit, risk = self._measured(fit)
+            if not (prior.unsure or self.share < EVEN):
                 break
-            prior = prior.revised(self.basis, fit)
-            revised = completed(prior)
+            revised = completed(prior := prior.revised(self.basis, fit))
             more = getattr(revised.basis, "count", 0) / getattr(settings.basis, "count", math.inf)
             ratio = revised.ridge / settings.ridge
             if max(ratio, 1 / ratio, more**2) < _WORTH_REVISING:
                 break
             self.adopt(settings := revised, on_policy=on_policy)
-        return settings
-
-    def _prior(self, method: AMPI, *, first: bool, on_policy: bool) -> selection.Prior:
-        domain, local = self._run.source.domain, self.local
-        # A smoother kernel rings more around a jump, and strays further where rows are few.
-        smoothest = 1.5 if local.jumps else 2.5 if on_policy else math.inf
-        size = selection.pilot_size(domain, self.rows.n)
-        if self._run.quasi_random:
-            group = self._draw.rows(self._draw.paired)
-            size = group * max(1, round(size / group))
-        rows = self.rows._replace(weights=local.cells.weights.take(local.index)).at(slice(size))
-        noise = self._noise[:size] if self.share < EVEN else None
-        return selection.chosen(method, domain, rows, smoothest, noise, first=first)
+        return _Tuned(prior, settings, self.share, risk)
 
     def adopt(self, settings: Settings, *, on_policy: bool, centers: Array | None = None) -> None:
         """Build the basis. Left out, its centres follow the rows unless those are uniform."""
@@ -197,15 +212,20 @@ class Regression:
         samples = self._labelled(Labelling(policy, partial(_signed, q=q, signs=signs)))
         return self.basis.regress(samples, self._zero(), centred=True)
 
-    def _measured(self, fit: Fit) -> Fit:
-        """With the error that the difference between the two scrambles shows."""
+    def _measured(self, fit: Fit) -> tuple[Fit, float]:
+        """With the error that the difference between the two scrambles shows, and its risk.
+
+        That is Mallows's Cₚ, for the mean of `POOLED` such fits.
+        """
         self.basis.tolerance = self._tolerance * max(self.share / 10, _LEAST_SHARE)
-        noise = self.noise(self._policy, fit.q, SIGNS)
-        sizes = noise.q(*self.rows.at(slice(4096))[:2]) ** 2
+        noise, fit = self.noise(self._policy, fit.q, SIGNS), _scaled(fit, 1 / self._precise)
         weights = self.local.cells.weights.take(self.local.index[:4096])
-        share = math.sqrt(np.mean(weights * sizes)) / (noise.statistical_error or math.inf)
-        before, self.share = self._precise, float(np.clip(share, _LEAST_SHARE, 1))
-        return _scaled(fit, self.share / before)
+        variance = float(np.mean(weights * noise.q(*self.rows.at(slice(4096))[:2]) ** 2))
+        share = math.sqrt(variance) / (noise.statistical_error or math.inf)
+        self.share = float(np.clip(share, _LEAST_SHARE, 1))
+        covariance = variance + self.basis.ridge * noise.energy
+        risk = fit.noise**2 + 2 * covariance - variance * (1 - 1 / selection.POOLED)
+        return _scaled(fit, self.share), risk
 
     def carried(self, q: QFunction) -> QFunction:
         """A function of an earlier basis, fitted in this one."""
@@ -245,16 +265,11 @@ def _count(batches: Iterable[Batch]) -> int:
     return sum(batch.n for batch in batches)
 
 
-def _shuffled(blocks: list[Batch], together: int, rng: np.random.Generator) -> tuple[Batch, Array]:
-    """Their rows and `SIGNS`, in an order that does not depend on which worker had which.
-
-    Rows are mixed among so many blocks at a time, since only a whole group of them is even.
-    """
+def _shuffled(blocks: list[Batch], rng: np.random.Generator) -> Batch:
+    """Their rows, in an order that does not depend on which worker had which."""
     blocks.sort(key=lambda block: [column[:256].tobytes() for column in block[:3]])
-    ends = np.cumsum([block.n for block in blocks])[together - 1 : -1 : together]
-    rows, signs = Batch.joined(blocks), np.concatenate([np.resize(SIGNS, b.n) for b in blocks])
-    order = np.concatenate([rng.permutation(part) for part in np.split(np.arange(rows.n), ends)])
-    return rows.at(order), signs[order]
+    rows = Batch.joined(blocks)
+    return rows.at(rng.permutation(rows.n))
 
 
 def _refuse_overflow(rows: Batch, name: str) -> None:

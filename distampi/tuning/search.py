@@ -99,27 +99,6 @@ class Search:
         loss = float(losses[likeliest]) + _BLIND * blind
         return Trial(kernel, loss, ratio, each, designs.features.evaluator(weights))
 
-    def roughened(self, found: Trial, targets: Array, noise: Array) -> Trial:
-        """The trial of the less risk, between a Gaussian kernel and Matérn 5/2.
-
-        The likelihood takes the rows for independent, and so misses detail that quasi-random ones
-        show. `noise` is their residuals, signed by scramble, which has the law of their noise. The
-        risk is Mallows's Cₚ with that noise.
-        """
-
-        def risk(kernel: Kernel) -> float:
-            self.trial(kernel, targets)
-            designs = self._designs[kernel]
-            (seen, signal), (_, chance) = (
-                designs.project(y - y.mean(), quick=False) for y in (targets, noise)
-            )
-            sums = seen + self._n * _RIDGES[:, None]
-            return float(((2 * chance**2 - signal**2 * (2 - seen / sums)) / sums).sum(axis=1).min())
-
-        lengths = found.kernel.lengthscales(self._box.dim)
-        best = min(found.kernel, _scaled(Matern(nu=2.5), lengths / 0.6), key=risk)
-        return found if best == found.kernel else self.trial(best, targets)
-
     def _slopes(self, evaluate: Callable[[Array], Array]) -> Array:
         """The mean squared slope along each axis of the unit cube."""
         some = self._points[-256:]
@@ -171,22 +150,22 @@ class Search:
             if self._box.dim > 1:  # in proportion to the distance over which the fit changes
                 slopes = self._slopes(at.fit)
                 even = np.maximum(slopes / (slopes.max() or 1), 1e-6) ** -0.5
-                yield _scaled(at.kernel, even * lengths[slopes.argmax()])
-            yield from (_scaled(at.kernel, factor * lengths) for factor in (0.6, 1 / 0.6))
+                yield scaled(at.kernel, even * lengths[slopes.argmax()])
+            yield from (scaled(at.kernel, factor * lengths) for factor in (0.6, 1 / 0.6))
         if orders:
             for step in (1, -1):
                 other = orders[int(np.clip(orders.index(nu) + step, 0, len(orders) - 1))]
                 family = Gaussian() if other == math.inf else Matern(nu=other)
                 if scales and other != nu:  # a smoother kernel reaches as far with a shorter one
-                    yield _scaled(family, lengths * 0.6**step)
+                    yield scaled(family, lengths * 0.6**step)
                 else:
                     yield family.replace(lengthscale=at.kernel.lengthscale)
         if scales and self._box.dim > 1:
             for axis in np.eye(self._box.dim):
-                yield from (_scaled(at.kernel, lengths * factor**axis) for factor in (2.5, 0.4))
+                yield from (scaled(at.kernel, lengths * factor**axis) for factor in (2.5, 0.4))
 
 
-def _scaled(kernel: Kernel, lengths: Array) -> Kernel:
+def scaled(kernel: Kernel, lengths: Array) -> Kernel:
     """Not all length scales may be long: the fit would be the same, but would need a tiny λ."""
     root = math.sqrt(len(lengths))
     most = 0.3 * root if kernel.smoothness < 2 else max(1, 0.6 * root)

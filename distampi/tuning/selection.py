@@ -10,10 +10,10 @@ from distampi.method import AMPI, Settings, needs_grid
 from distampi.rkhs.basis import Basis, Fit
 from distampi.rkhs.grid import MOST_AXES, ridge_for
 from distampi.rkhs.kernels import CLOSED_FORMS, Kernel, Matern
-from distampi.spaces import Array, Box, Domain
+from distampi.spaces import Box, Domain
 from distampi.tuning import rules
 from distampi.tuning.costs import action_count
-from distampi.tuning.search import Search
+from distampi.tuning.search import Search, scaled
 
 #: Centres for each degree of freedom, and the fewest samples for each of those.
 _SPARE, _SAMPLES_EACH = 5, 12
@@ -54,6 +54,11 @@ class Prior:
         blocks = max(1, np.sum(shares > 10 * basis.ridge) / 2) if continuous else len(shares)
         return replace(self, ratio=ratio, freedom=basis.freedom / blocks, at_ridge=basis.ridge)
 
+    def rougher(self, domain: Domain) -> "Prior":
+        """A Gaussian kernel's rival: Matérn 5/2 of the same reach."""
+        lengths = self.kernel.lengthscales(rules.kernel_axes(domain))
+        return replace(self, kernel=scaled(Matern(nu=2.5), lengths / 0.6))
+
     def settings(self, method: AMPI, domain: Domain, n: int, density: float) -> Settings:
         """For fits to n samples each, from a τ of this peak density."""
         kernel, dim, count = self.kernel, domain.states.dim, action_count(domain)
@@ -64,7 +69,7 @@ class Prior:
             ridge = max(ridge, ridge_for(kernel.replace(lengthscale=lengths), dim, freedom) / count)
         ridge = float(f"{ridge:.2g}")
         if method.ridge:
-            ridge = rules.ridge(method, domain, kernel.smoothness, method.n or n)
+            ridge = rules.ridge(method, domain, kernel.smoothness, method.size)
         growth = (self.at_ridge / ridge) ** (dim / (2 * min(kernel.smoothness, 6) + dim))
         most = min(
             CENTERS * min(rules.kernel_axes(domain), 2) * math.sqrt(n),
@@ -75,21 +80,12 @@ class Prior:
         return rules.completed(method.replace(kernel=kernel, ridge=ridge), domain, n, size, density)
 
 
-def chosen(
-    method: AMPI,
-    domain: Domain,
-    pilot: Batch,
-    smoothest: float,
-    noise: Array | None,
-    *,
-    first: bool,
-) -> Prior:
+def chosen(method: AMPI, domain: Domain, rows: Batch, smoothest: float, *, first: bool) -> Prior:
     """The likeliest kernel for the rows' targets, with ν up to `smoothest` if that is left open.
 
-    The `first` targets are mere rewards, and get a rough kernel with many centres instead. `noise`
-    is as `Search.roughened` takes it, if the rows are far more even than independent ones.
+    The `first` targets are mere rewards, and get a rough kernel with many centres instead.
     """
-    given = method.kernel
+    given, pilot = method.kernel, rows.at(slice(pilot_size(domain, rows.n)))
     free = given is None or (isinstance(given, Matern) and given.nu is None)
     start, targets = rules.kernel(given, domain), pilot.targets
     if free:
@@ -104,10 +100,8 @@ def chosen(
     if needs_grid(method):  # the search has only the closed forms, and borrows the nearest
         nearest = start.replace(nu=float(np.clip(math.floor(start.smoothness) + 0.5, 0.5, 2.5)))
     search, scales = Search(domain, pilot), given is None or given.lengthscale is None
-    caution = 2 * math.log(max((method.n or 1) / pilot.n, 1))
+    caution = 2 * math.log(method.size / pilot.n)
     found = search.improve(nearest, targets, scales=scales, orders=orders, caution=caution)
-    if noise is not None and free and scales and found.kernel.smoothness == math.inf:
-        found = search.roughened(found, targets, noise)
     kernel = found.kernel if free else start.replace(lengthscale=found.kernel.lengthscale)
     unsure = (found.freedom > search.size / 2 or bool(jumps)) and not method.ridge
     return Prior(kernel, found.ratio, float(found.freedom), found.ratio / pilot.n, unsure)
