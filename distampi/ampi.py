@@ -84,6 +84,8 @@ def solve(
         allowed = getattr(method, "budget", None) or math.inf
         time_left = exits.enter_context(budget.spending(Budget(time.monotonic() + allowed)))
         data, method = preflight.admit(source, method, seed, device)
+        if keep_rollouts and data.domain.horizon:
+            raise SettingsError("keep_rollouts cannot keep the periods of a finite horizon apart.")
         seed, folder = operator.index(seed), None if out is None else Folder.at(out)
         store, stored, rows = None, None, history.SCHEMA.empty_table()
         if folder:
@@ -97,7 +99,9 @@ def solve(
                 if stored["status"] != "unfinished" and not given_more:
                     reference = matching.reference_of(method.backup)
                     here = head_device(cluster, device)
-                    return _announced(restore(stored, rows, data.feasible, reference, here))
+                    return _announced(
+                        restore(stored, rows, data.feasible, reference, here, data.hints)
+                    )
         report = exits.enter_context(showing(progress))
         pool = exits.enter_context(open_pool(cluster, data, [source, *method.functions()], device))
         run = Run(method, data, pool, seed, folder if keep_rollouts else None, time_left)

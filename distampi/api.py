@@ -32,7 +32,7 @@ from distampi.rkhs.kernels import Gaussian, Matern
 from distampi.rkhs.nystrom import Nystrom
 from distampi.runtime.clusters import Local, Ray
 from distampi.solution import Solution
-from distampi.spaces import Box, Discrete, Domain, Joint
+from distampi.spaces import Box, Discrete, Domain, Hybrid, Joint
 from distampi.study.rates import fit_rates
 from distampi.study.store import load_study
 from distampi.study.sweep import sweep
@@ -57,6 +57,7 @@ __all__ = [
     "GpuError",
     "Greedy",
     "Grid",
+    "Hybrid",
     "Joint",
     "Local",
     "LogError",

@@ -30,6 +30,10 @@ class Batch(NamedTuple):
     next_policy: Array = ABSENT
     #: Each row's weight in the regression, from 0 to 1. They are all 1 if it is absent.
     weights: Array = ABSENT
+    #: With hints, `states` and `actions` are in the regression's coordinates, and `targets` leave
+    #: out the `known` reward. For m = ∞, `next_points` are the next pairs in those coordinates.
+    known: Array = ABSENT
+    next_points: Array = ABSENT
 
     @property
     def n(self) -> int:

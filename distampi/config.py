@@ -12,13 +12,23 @@ from distampi.errors import SettingsError
 from distampi.logs import Log
 from distampi.method import AMPI
 from distampi.problems import (
+    BusEngines,
+    Capital,
     CarOnHill,
+    CrissCross,
     Growth,
     Gymnasium,
+    HydroThermal,
     Inventory,
+    LostSales,
     Manufactured,
+    MaxCall,
+    Perishables,
     Pursuit,
+    Put,
     Replacement,
+    Retirement,
+    Saving,
 )
 from distampi.rkhs.devices import Device, named
 from distampi.runtime.clusters import Cluster, Ray
@@ -67,7 +77,23 @@ def _tagged(table: Any) -> Any:
 
 
 ProblemTable = Annotated[
-    Built | Replacement | Manufactured | Inventory | Growth | Pursuit | CarOnHill,
+    Built
+    | Replacement
+    | Manufactured
+    | Inventory
+    | Growth
+    | Pursuit
+    | CarOnHill
+    | BusEngines
+    | Capital
+    | CrissCross
+    | HydroThermal
+    | LostSales
+    | MaxCall
+    | Perishables
+    | Put
+    | Retirement
+    | Saving,
     Field(discriminator="kind"),
     BeforeValidator(_tagged),
 ]

@@ -62,6 +62,8 @@ def exploitability(
             f"The solution is for {theirs}, but {simulator.name} has {ours}. "
             "Give it the game that was solved."
         )
+    if not ours.criterion.discounted:
+        raise SettingsError(f"Exploitability needs a discount, and this is {ours.criterion}.")
     method = method or AMPI(n=solution.settings["n"])
     states = probe_states(simulator, _STATES)
 

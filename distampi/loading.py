@@ -11,11 +11,12 @@ from distampi.bellman.rollouts import Feasible, unmasked
 from distampi.data.folder import Folder, Location
 from distampi.data.scale import Scale, unscaled
 from distampi.errors import SettingsError
+from distampi.problems.hints import NAMES, Hints
 from distampi.problems.protocol import Simulator
 from distampi.rkhs import devices
 from distampi.rkhs.features import KernelFeatures
 from distampi.solution import Solution
-from distampi.spaces import Array, Domain
+from distampi.spaces import Domain
 from distampi.storage import checkpoints, snapshot
 
 
@@ -25,11 +26,12 @@ class _Missing:
 
     what: str
     repair: str
+    rest: str = " Q itself needs nothing more."
 
-    def __call__(self, *_: Array) -> Any:
+    def __call__(self, *_: Any) -> Any:
         raise SettingsError(
             f"This solution's policy depends on {self.what}, which is code and was not stored. "
-            f"Load it with da.load(path, {self.repair}). Q itself needs nothing more."
+            f"Load it with da.load(path, {self.repair}).{self.rest}"
         )
 
 
@@ -43,13 +45,20 @@ def load(
     """Read a saved solution, or the last checkpoint in a run's `out` folder. It runs no code.
 
     If the policy depends on the problem's `feasible` method or on a `reference` function, pass
-    those again to use `value`, `probabilities` or `act`. With `device="cuda"`, a Nyström
+    those again to use `value`, `probabilities` or `act`. If the problem has hints, Q needs it
+    too. `Solution.needs` lists the functions. With `device="cuda"`, a Nyström
     solution is evaluated on the GPU, wherever it was solved.
     """
     devices.require(device)
     simulator = None if problem is None else Simulator(problem)
     feasible = simulator.feasible if simulator and simulator.masked else None
-    solution = restore(*checkpoints.read_any(Folder.at(path)), feasible, reference, device)
+    solution = restore(
+        *checkpoints.read_any(Folder.at(path)),
+        feasible,
+        reference,
+        device,
+        getattr(simulator, "hints", None),
+    )
     if feasible and solution.feasible is unmasked:  # such as a log's, which knows no mask
         solution = replace(solution, feasible=feasible)
     features = getattr(unscaled(solution.policy.q), "features", None)
@@ -66,6 +75,7 @@ def restore(
     feasible: Feasible | None,
     reference: Any,
     device: devices.Device = "cpu",
+    hints: Hints | None = None,
 ) -> Solution:
     """The inverse of `Solution.describe`."""
     if "feasible" not in stored["needs"]:
@@ -79,9 +89,32 @@ def restore(
     limits = stored["limits"] and tuple(stored["limits"])
     domain = Domain(**stored["domain"])
     support = snapshot.support(stored.get("support"), domain)  # format 1 has none
-    policy = Policy(stored["q"], backup, stored["earlier"], limits, support)
+    hints = _hints(stored, domain, hints)
+    policy = Policy(
+        stored["q"], backup, stored["earlier"], limits, support, hints, stored.get("gain")
+    )
+    periods = tuple(
+        replace(policy, q=q, hints=Hints.at(hints, t) if hints is not None else None)
+        for t, q in enumerate(stored.get("periods") or ())
+    )
     if scale := Scale.restore(stored.get("scale"), domain.states):  # these three came with format 3
         policy = scale.outside(policy)
     names, labels = (stored.get(key) and tuple(stored[key]) for key in ("names", "labels"))
     status, settings = stored["status"], stored["settings"]
-    return Solution(domain, policy, history, status, settings, feasible, device, names, labels)
+    return Solution(
+        domain, policy, history, status, settings, feasible, device, names, labels, periods
+    )
+
+
+def _hints(stored: dict[str, Any], domain: Domain, given: Hints | None) -> Hints | None:
+    """Those that the solution was fitted with, whatever others the problem has by now."""
+    needed = [name for name in NAMES if name in stored["needs"]]
+    if not (needed or domain.horizon):
+        return None
+    missing = _Missing(f"the problem's `{'` and `'.join(needed)}`", "problem=...", "")
+    functions = {} if given is None else given.functions
+    if given is not None and (lacking := set(needed) - set(functions)):
+        raise SettingsError(f"This solution needs {given.name}.{min(lacking)}, which is missing.")
+    functions = {name: functions.get(name, missing) for name in needed}
+    name, axes = getattr(given, "name", "The problem"), stored["q"].features.box.dim
+    return Hints(domain, name, functions, 0 if domain.horizon else None, axes)

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 
 from distampi.bellman.backups import KL, Backup, Given, Greedy, Minimax, MirrorDescent
 from distampi.errors import SettingsError
-from distampi.evaluation import Evaluation
+from distampi.evaluation import Evaluation, Rollout
 from distampi.evaluation.falkon import Falkon
 from distampi.rkhs.grid import MOST_AXES, Grid
 from distampi.rkhs.kernels import CLOSED_FORMS, Kernel, Matern
@@ -130,17 +130,53 @@ def grid_obstacle(method: AMPI, domain: Domain) -> str | None:
         return f"takes up to {MOST_AXES} axes of states, not {domain.states.dim}"
     if isinstance(domain.actions, Box):
         return "takes finite actions only"
+    if domain.states.categories.any():
+        return "takes no categorical axis of more than two values"
     if isinstance(method.evaluation, Falkon):
         return "has no centres for Falkon to fit"
     return None
 
 
-def check_supported(method: AMPI, domain: Domain, logged: bool = False) -> None:
-    """Refuse a combination that cannot be solved, and say what can."""
-    actions, backup = domain.actions, method.backup_for(domain)
-    continuous = isinstance(actions, Box)
-    name, obstacle = type(backup).__name__, grid_obstacle(method, domain)
+def check_supported(
+    method: AMPI, domain: Domain, logged: bool = False, fitted: Domain | None = None
+) -> None:
+    """Refuse a combination that cannot be solved, and say what can.
+
+    With hints, `fitted` is the domain of the regression.
+    """
+    actions, backup, criterion = domain.actions, method.backup_for(domain), domain.criterion
+    continuous, evaluation = isinstance(actions, Box), method.evaluation or Rollout()
+    name, obstacle = type(backup).__name__, grid_obstacle(method, fitted or domain)
     refusals = [
+        (
+            method.literal and not criterion.discounted,
+            f"The printed algorithm needs a discount and no last period, and this is {criterion}. "
+            "Leave out literal=True.",
+        ),
+        (
+            bool(criterion.periods) and (evaluation.horizon > 1 or isinstance(evaluation, Falkon)),
+            "Backward induction fits single steps by its own solver. Leave evaluation out.",
+        ),
+        (
+            bool(criterion.periods) and method.initial_q is not None,
+            "Backward induction starts from the problem's final_value. Leave initial_q out.",
+        ),
+        (
+            bool(criterion.periods) and isinstance(backup, MirrorDescent),
+            "With a finite horizon, Greedy gives MirrorDescent's limit in one sweep. Use that.",
+        ),
+        (
+            criterion.gamma == 1 and evaluation.horizon == math.inf,
+            f"LSTD and BRM need a discount, and this is {criterion}. Leave evaluation out.",
+        ),
+        (
+            fitted is not None and callable(method.initial_q),
+            "With hints, only the rest of Q is fitted, so initial_q can only be a number.",
+        ),
+        (
+            isinstance(actions, Box) and bool(actions.integer) and hasattr(backup, "temperature"),
+            f"{name} cannot integrate over an integer axis of actions. Use Discrete or Hybrid.",
+        ),
         (
             logged and (getattr(method.evaluation, "steps", None) or 1) > 1,
             "A log holds no rollouts of the policy, so `steps` must be 1. For longer steps use "
@@ -163,7 +199,7 @@ def check_supported(method: AMPI, domain: Domain, logged: bool = False) -> None:
             "With a Box of actions, KL.reference must be a function (states, actions) → densities.",
         ),
         (
-            continuous and isinstance(method.evaluation, Falkon),
+            isinstance((fitted or domain).actions, Box) and isinstance(evaluation, Falkon),
             "Falkon fits one function per action, so it cannot do a Box of actions. Use Rollout.",
         ),
         (
@@ -171,7 +207,7 @@ def check_supported(method: AMPI, domain: Domain, logged: bool = False) -> None:
             "MirrorDescent sums its iterates in the basis, so initial_q can only be a number.",
         ),
         (
-            actions.dim > MOST_ACTION_AXES
+            actions.quantity.dim > MOST_ACTION_AXES
             if isinstance(actions, Box)
             else actions.n > MOST_ACTIONS,
             f"Actions are limited to {MOST_ACTIONS} finite ones, or a Box of {MOST_ACTION_AXES} "

@@ -13,9 +13,9 @@ from distampi.bellman import given
 from distampi.bellman.backups import Given
 from distampi.bellman.policy import Policy
 from distampi.bellman.rollouts import unmasked
-from distampi.data.episodes import Episodes, gather, horizon
+from distampi.data.episodes import Episodes, gather
 from distampi.data.simulated import Simulated
-from distampi.errors import AccuracyWarning, SettingsError
+from distampi.errors import AccuracyWarning, ProblemError, SettingsError
 from distampi.logs.source import Logged
 from distampi.logs.transitions import Transitions
 from distampi.matching import for_log
@@ -32,6 +32,8 @@ _FOLDS, _STUDENT = 8, 2.365
 _LEAST_ROWS = 400
 #: The weight of what is left of an episode when it is cut off.
 _REST = 1e-6
+#: The steps of an episode for the average reward, and the most of one that has to end.
+_AVERAGED, _LONGEST = 4000, 100_000
 
 
 @dataclass(frozen=True)
@@ -104,8 +106,8 @@ class _Drawn:
 
     solution: Solution
 
-    def __call__(self, states: Array) -> Array:
-        return self.solution.act(states, zlib.crc32(states.tobytes()))
+    def __call__(self, states: Array, t: int | None = None) -> Array:
+        return self.solution.act(states, zlib.crc32(states.tobytes()), t=t)
 
 
 def _returns(
@@ -114,10 +116,22 @@ def _returns(
     if not isinstance(count, int | np.integer) or count < 30:
         raise SettingsError(f"episodes must be a whole number from 30 up; got {count!r}.")
     source.check()
-    policy = Policy(zero_q(AMPI(n=2), source.domain), backup)
-    draw = Episodes(seed, count, policy, horizon(source.domain.gamma, _REST), 0)
+    criterion, zero = source.domain.criterion, zero_q(AMPI(n=2), source.fitted.domain) * 0
+    policy = Policy(zero, backup, hints=source.hints)
+    periods = tuple(
+        replace(policy, hints=source.hints.at(t)) for t in range(criterion.periods or 0)
+    )
+    steps = criterion.steps(
+        _REST, _AVERAGED if criterion.average else _LONGEST if criterion.total else 10**9
+    )
     with open_pool(cluster, source, [source.simulator.problem, backup.reference]) as pool:
-        return gather(Pooled(pool, draw)).returns
+        played = gather(Pooled(pool, Episodes(seed, count, periods or policy, steps, 0)))
+    if criterion.total and played.left.any():
+        raise ProblemError(
+            f"With gamma=1, {source.name}'s episodes must end, but under this policy "
+            f"{played.left.mean():.1%} of them go on for {steps:,} steps."
+        )
+    return played.returns
 
 
 def _from_log(
@@ -150,7 +164,7 @@ def _from_log(
     error = math.sqrt(np.var(parts, ddof=1) / _FOLDS + sampled * values.var() / len(values))
     # A choice without evidence may lead to any value, and the horizon gives it many chances.
     low, high = solution.policy.limits or (-math.inf, math.inf)
-    mean, blind = float(values.mean()), min((1 - covered) / (1 - log.domain.gamma), 1.0)
+    mean, blind = float(values.mean()), min((1 - covered) * log.domain.criterion.length, 1.0)
     down, up = (blind * (mean - low), blind * (high - mean)) if blind else (0.0, 0.0)
     interval = (mean - _STUDENT * error - down, mean + _STUDENT * error + up)
     return PolicyValue(mean, error, interval, covered, solution)
@@ -161,10 +175,10 @@ def _covered(source: Logged, backup: Given) -> float:
     sample = source.log.sample.at(slice(16384))
     box, space = source.domain.states, source.domain.actions
     if isinstance(space, Box):
-        chosen = classes(space, given.actions_within(backup, space, sample.states))
+        chosen = classes(space, given.actions_within(backup, source.hints, sample.states))
         probs = np.eye(class_count(space))[chosen]
     else:
-        probs = given.probabilities(backup, space, sample.states, None)
+        probs = given.probabilities(backup, space, sample.states, None, None)
     known = 1.0
     if source.support:
         known = float(np.sum(probs * source.support.mask(sample.states))) / sample.n

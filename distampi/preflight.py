@@ -15,6 +15,7 @@ from distampi.errors import SettingsError
 from distampi.logs.source import Logged
 from distampi.logs.transitions import Transitions
 from distampi.method import AMPI, check_supported, needs_grid
+from distampi.problems.answers import call
 from distampi.problems.contents import Contents, steady
 from distampi.rkhs import devices
 from distampi.rkhs.grid import Grid
@@ -40,12 +41,15 @@ def admit(given: Any, method: AMPI, seed: int, device: devices.Device) -> tuple[
         method = method.replace(n=min(method.n or source.rows, source.rows), seconds=method.budget)
     if isinstance(source, Logged):
         method = matching.for_log(method, source.log)
-    check_supported(method, source.domain, logged=source.rows is not None)
-    capacity.check_memory(rules.completed(method, source.domain), source, device)
+    source.check()
+    fitted, logged = source.fitted, source.rows is not None
+    check_supported(method, source.domain, logged, fitted.domain if source.hints else None)
+    if logged and (source.domain.horizon or source.domain.average):
+        raise SettingsError(f"A log cannot be solved for {source.domain.criterion}.")
+    capacity.check_memory(rules.completed(method, fitted.domain), fitted, device)
     if isinstance(method.backup, KL) and method.backup.reference:
         states = source.pilot(64, generator(seed, "reference")).states
-        reference.check(method.backup, source.domain.actions, states, source.feasible(states))
-    source.check()
+        reference.check(method.backup, source.hints, states, source.feasible(states))
     return source, method
 
 
@@ -100,6 +104,6 @@ def _answers(source: Source, method: AMPI, rng: np.random.Generator) -> list[flo
     answers = []
     for function in method.functions():
         given = isinstance(method.backup, Given) and function is method.backup.reference
-        answer = function(states) if given else function(*arguments)
+        answer = call(function, "The reference", source.hints.t, *arguments[: 1 if given else 2])
         answers += [np.ravel(x).tolist() for x in (answer if type(answer) is tuple else [answer])]
     return [x for numbers in answers for x in numbers]

@@ -1,6 +1,7 @@
 """The result of a run: Q, its policy, and how it was reached."""
 
 import math
+import numbers
 import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,8 +20,8 @@ from distampi.data.folder import Folder, Location
 from distampi.data.scale import scale_of, unscaled
 from distampi.errors import SettingsError
 from distampi.method import AMPI
+from distampi.problems.hints import NAMES
 from distampi.rkhs import devices
-from distampi.rkhs.actions import OneHot
 from distampi.rkhs.function import QFunction
 from distampi.spaces import Array, Box, Discrete, Domain, Joint
 from distampi.spec import plain
@@ -38,6 +39,8 @@ class Solution:
     Each method takes (n, d) states. It also takes one state as (d,), and then drops the first
     axis of its answer; with d = 1, a flat array is n states. Outside the box, Q is read at the
     box's nearest point. A solution from a log takes a frame's columns by their names.
+
+    With a finite horizon each takes the period `t`. For `q` and `value` it is 0 unless given.
     """
 
     domain: Domain
@@ -55,6 +58,8 @@ class Solution:
     #: From a log: the column of each axis of the state, and what it holds for each action.
     names: tuple[str, ...] | None = None
     labels: tuple[str | int | float, ...] | None = None
+    #: With a finite horizon, each period's policy. `policy` is the first.
+    periods: tuple[Policy, ...] = ()
 
     def __repr__(self) -> str:
         return f"Solution({self.status} after {self.history.num_rows} iterations, {self.domain})"
@@ -63,6 +68,31 @@ class Solution:
     def simulator_steps(self) -> int:
         """The sampling complexity: all the steps that the run simulated."""
         return sum(self.history["simulator_steps"].to_pylist())
+
+    @property
+    def gain(self) -> float:
+        """The long-run mean reward of a step."""
+        if self.policy.gain is None:
+            raise SettingsError("Only a solution for Domain(average=True) has a gain. Use value.")
+        return self.policy.gain
+
+    @property
+    def needs(self) -> list[str]:
+        """The user's functions that the policy depends on. They are not stored."""
+        hints, reference = self.policy.hints, getattr(self.policy.backup, "reference", None)
+        others = {"feasible": self.feasible is not unmasked, "reference": callable(reference)}
+        hinted = [name for name in NAMES if hints and hints.has(name)]
+        return [name for name, needed in others.items() if needed] + hinted
+
+    def _in(self, t: Any) -> "Solution":
+        """One period's solution, whose methods need no `t`."""
+        if not self.periods:
+            raise SettingsError(f"Got t={t!r}, but the domain has no horizon. Leave it out.")
+        if not (isinstance(t, numbers.Integral) and 0 <= int(t) < len(self.periods)):
+            raise SettingsError(
+                f"t must be a period, a whole number from 0 to {len(self.periods) - 1}; got {t!r}."
+            )
+        return replace(self, policy=self.periods[int(t)], periods=())
 
     @property
     def steps(self) -> float:
@@ -75,29 +105,35 @@ class Solution:
         assert isinstance(self.policy.q, QFunction)
         return self.policy.q.weights.shape[1]
 
-    def q(self, states: Any, actions: Any = None) -> Array:
+    def q(self, states: Any, actions: Any = None, *, t: int | None = None) -> Array:
         """Q at every action, as (n, A) or (n, A, B); or at one action per state, as (n,).
 
         The entries of infeasible actions mean nothing.
         """
-        batch, single = self._states(states)
-        q, features = self.policy.q, self.policy.q.actions
+        if t is not None:
+            return self._in(t).q(states, actions)
+        (batch, single), policy, space = self._states(states), self.policy, self.domain.actions
         if actions is not None:
             taken = self._actions(actions, len(batch))
-            (values,) = _spread(self._on_device(lambda s, a: (q(s, a),)), batch, taken)
-        elif isinstance(features, OneHot):
-            (values,) = _spread(self._on_device(lambda s: (q.rows(s) + q.offset,)), batch)
-            values = values.reshape(len(batch), *features.space.shape)
+            (values,) = _spread(self._on_device(lambda s, a: (policy.at(s, a),)), batch, taken)
+        elif not isinstance(space, Box):
+            mask = self.feasible(batch, policy.t) if policy.hints else None
+            arrays = (batch,) if mask is None else (batch, mask)
+            (values,) = _spread(self._on_device(lambda *own: (policy.rows(*own),)), *arrays)
+            values = values.reshape(len(batch), *space.shape)
         else:
             raise SettingsError("The actions are continuous, so call q(states, actions).")
         return values[0] if single else values
 
-    def value(self, states: Any) -> Array:
+    def value(self, states: Any, *, t: int | None = None) -> Array:
         """(n,): the backup's value of Q, such as its maximum over the feasible actions."""
-        return self._consult(states, lambda choice: choice.decision.value)
+        own = self if t is None else self._in(t)
+        return own._consult(states, lambda choice: choice.decision.value)
 
-    def probabilities(self, states: Any) -> Array | tuple[Array, Array]:
+    def probabilities(self, states: Any, *, t: int | None = None) -> Array | tuple[Array, Array]:
         """The policy, as (n, A). For a game, the maximiser's (n, A) and the minimiser's (n, B)."""
+        if self.periods or t is not None:
+            return self._in(t).probabilities(states)
         space = self.domain.actions
         if isinstance(space, Box):
             raise SettingsError("Continuous actions have no probabilities. Draw them with act.")
@@ -107,12 +143,16 @@ class Solution:
             return pairs.sum(axis=-1), pairs.sum(axis=-2)
         return probs
 
-    def act(self, states: Any, rng: np.random.Generator | int | None = None) -> Array:
+    def act(
+        self, states: Any, rng: np.random.Generator | int | None = None, *, t: int | None = None
+    ) -> Array:
         """One action per state, drawn from the policy with `rng`.
 
         Without `rng` it is the policy's most likely action; but a game's players always mix,
         because a player who does not can be exploited.
         """
+        if self.periods or t is not None:
+            return self._in(t).act(states, rng)
         if self._takes_the_largest and (rng is None or not self.policy.temperature):
             batch, single = self._states(states)
             if single:  # as in a control loop, where the general way's overhead would show
@@ -132,7 +172,7 @@ class Solution:
     def _takes_the_largest(self) -> bool:
         """Whether the likeliest action is simply that of the largest Q."""
         policy = self.policy
-        plain = isinstance(policy.backup, Greedy | Entropy) and not policy.support
+        plain = isinstance(policy.backup, Greedy | Entropy) and not (policy.support or policy.hints)
         finite = isinstance(self.domain.actions, Discrete) and self.feasible is unmasked
         return plain and finite and self.device == "cpu"
 
@@ -144,22 +184,21 @@ class Solution:
 
     def describe(self) -> dict[str, Any]:
         """What a file holds of it, besides the history. The user's functions are not stored."""
-        backup, needs = self.policy.backup, []
-        if self.feasible is not unmasked:
-            needs.append("feasible")
-        stored = backup.model_dump(mode="json")
-        if callable(getattr(backup, "reference", None)):
-            stored["reference"], needs = None, [*needs, "reference"]
+        stored = self.policy.backup.model_dump(mode="json")
+        if "reference" in self.needs:
+            stored["reference"] = None
         return {
             "status": self.status,
             "domain": self.domain.model_dump(mode="json"),
             "backup": stored,
-            "needs": needs,
+            "needs": self.needs,
             "names": self.names,
             "labels": self.labels,
             "scale": (scale := scale_of(self.policy.q)) and scale.knots,
             "q": unscaled(self.policy.q),
             "earlier": unscaled(self.policy.earlier),
+            "periods": [policy.q for policy in self.periods],
+            "gain": self.policy.gain,
             "limits": self.policy.limits,
             "support": self.policy.support,
             "settings": self.settings,
@@ -173,7 +212,7 @@ class Solution:
         self, states: Any, read: Callable[[Choice], Array], detail: int = 1, threads: bool = True
     ) -> Array:
         batch, single = self._states(states)
-        mask = self.feasible(batch)
+        mask = self.feasible(batch, self.policy.t)
 
         @self._on_device
         def apply(states: Array, mask: Array | None = None) -> tuple[Array, ...]:
@@ -189,7 +228,7 @@ class Solution:
         array, dim = _numbers(states, "states"), self.domain.states.dim
         single = array.shape == ((dim,) if dim > 1 else ())
         if single and math.isfinite(sum((array := array.reshape(1, dim)).tolist()[0])):
-            return array, True
+            return self._whole(array), True
         if dim == 1 and array.ndim == 1:
             array = array.reshape(-1, dim)
         if array.ndim != 2 or array.shape[1] != dim:
@@ -199,7 +238,12 @@ class Solution:
         if not np.isfinite(array).all():
             row = np.argwhere(~np.isfinite(array))[0, 0]
             raise SettingsError(f"Row {row} of states is not finite: {array[row].tolist()}.")
-        return array, single
+        return self._whole(array), single
+
+    def _whole(self, states: Array) -> Array:
+        if fault := self.domain.states.fault(states):
+            raise SettingsError(f"states holds {fault}.")
+        return states
 
     def _actions(self, actions: Any, n: int) -> Array:
         if self.labels and (words := np.asarray(actions)).dtype.kind in "OU":
@@ -215,6 +259,8 @@ class Solution:
         array = np.broadcast_to(array, (n, *tail))
         if isinstance(space, Box):
             valid = np.isfinite(array)
+            if valid.all() and (fault := space.fault(array)):
+                raise SettingsError(f"actions holds {fault}.")
         else:
             valid = (array >= 0) & (array < np.squeeze(space.shape)) & (array == np.floor(array))
         if not valid.all():
@@ -283,21 +329,34 @@ def _spread(function: Callable[..., tuple[Array, ...]], *arrays: Array) -> tuple
 
 def assemble(
     domain: Domain,
-    policy: Policy,
+    answer: Policy | tuple[Policy, ...],
     history: pa.Table,
     status: Status,
     used: AMPI,
     feasible: Feasible | None,
 ) -> Solution:
     """A run's solution. It computes in float64, whatever precision the run worked in."""
-    assert isinstance(policy.q, QFunction)
-    earlier = policy.earlier and policy.earlier.widened()
-    policy = replace(policy, q=policy.q.widened(), earlier=earlier)
+    periods = tuple(map(_widened, answer)) if isinstance(answer, tuple) else ()
+    policy = periods[0] if isinstance(answer, tuple) else _widened(answer)
     listed = isinstance(getattr(used.basis, "centers", None), tuple)
     left_out = {"kind": True, "basis": {"centers"} if listed else set()}
     settings = used.model_dump(mode="json", exclude_none=True, exclude=left_out)  # type: ignore[arg-type]
     if listed:  # as the array that Q has anyway, which a checkpoint then stores once
         settings["basis"]["centers"] = policy.q.features.centers  # type: ignore[union-attr]
     return Solution(
-        domain, policy, history, status, settings, feasible or unmasked, devices.active()
+        domain,
+        policy,
+        history,
+        status,
+        settings,
+        feasible or unmasked,
+        devices.active(),
+        periods=periods,
+    )
+
+
+def _widened(policy: Policy) -> Policy:
+    assert isinstance(policy.q, QFunction)
+    return replace(
+        policy, q=policy.q.widened(), earlier=policy.earlier and policy.earlier.widened()
     )

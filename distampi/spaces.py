@@ -2,35 +2,90 @@
 
 import math
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self, TypeAlias
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PositiveInt,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 
 from distampi.errors import SettingsError
+from distampi.horizon import Horizon
 from distampi.spec import FROM_NUMPY, Spec
 
 MOST_ACTION_AXES = 3
+MOST_PERIODS, MOST_CATEGORIES = 100_000, 256
 
 Array: TypeAlias = NDArray[Any]
 Vector = Annotated[tuple[float, ...], BeforeValidator(lambda x: np.atleast_1d(x).tolist())]
 
+_KINDS_OF_AXES = ("periodic", "integer", "categorical")
+
 
 def _discount(gamma: float) -> float:
-    if not 0 < gamma < 1:
-        raise SettingsError(
-            f"gamma must lie strictly between 0 and 1; got {gamma:g}. "
-            "For a horizon of about H steps, use 1 - 1/H."
-        )
+    if not 0 < gamma <= 1:
+        raise SettingsError(f"gamma must be above 0, and at most 1; got {gamma:g}.")
     return gamma
 
 
-Discount = Annotated[float, AfterValidator(_discount)]
+def _below_one(gamma: float) -> float:
+    if not 0 < gamma < 1:
+        raise SettingsError(f"gamma must lie strictly between 0 and 1 here; got {gamma:g}.")
+    return gamma
 
 
-class Box(Spec):
+#: The discount of a problem whose episodes may end, and that of one whose episodes never do.
+Gamma = Annotated[float, AfterValidator(_discount)]
+Discount = Annotated[float, AfterValidator(_below_one)]
+_Names = Annotated[tuple[str, ...], FROM_NUMPY]
+
+
+class _Space(Spec):
+    """The settings in `_optional` are neither shown nor stored while they are empty."""
+
+    _optional: ClassVar = ("integer", "categorical", "names", "horizon", "average")
+
+    def __init__(self, /, *unnamed: Any, **settings: Any) -> None:
+        super().__init__(*unnamed, **settings)
+
+    @model_serializer(mode="wrap")
+    def _dump(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {k: v for k, v in dump(self).items() if v or k not in self._optional}
+
+    def __repr_args__(self) -> Any:
+        return [(k, v) for k, v in super().__repr_args__() if v or k not in self._optional]
+
+
+def _check_names(owner: str, names: tuple[str, ...], count: int, each: str) -> None:
+    if names and not len(set(names)) == len(names) == count:
+        raise SettingsError(
+            f"{owner}.names needs {count} different names, one for each {each}; got {list(names)}."
+        )
+
+
+def _listed_axes(given: Any, name: str, dim: int) -> list[int]:
+    axes = np.atleast_1d(given)
+    if axes.dtype == bool:
+        if len(axes) != dim:
+            raise SettingsError(
+                f"Box.{name} takes a list of axes, or one flag for each of the {dim}; got {given}."
+            )
+        axes = np.flatnonzero(axes)
+    return sorted(set(axes.tolist()))
+
+
+class Box(_Space):
     """All points between `low` and `high`. The axes listed in `periodic` wrap around.
+
+    Those in `integer` and `categorical` hold whole numbers, both ends included. An integer axis is
+    ordered, as a stock is. On a categorical one, any two values are equally far apart.
 
     >>> Box([-3.1416, -8], [3.1416, 8], periodic=[0]).dim
     2
@@ -40,17 +95,15 @@ class Box(Spec):
     low: Vector
     high: Vector
     periodic: tuple[int, ...] = ()
+    integer: tuple[int, ...] = ()
+    categorical: tuple[int, ...] = ()
+    names: _Names = ()
 
     def __init__(self, low: Any = (), high: Any = (), periodic: Any = (), **rest: Any) -> None:
-        axes = np.atleast_1d(periodic)
-        if axes.dtype == bool:
-            if len(axes) != np.size(low):
-                raise SettingsError(
-                    f"Box.periodic takes a list of axes, or one flag for each of the "
-                    f"{np.size(low)}; got {periodic}."
-                )
-            axes = np.flatnonzero(axes)
-        super().__init__(low=low, high=high, periodic=sorted(set(axes.tolist())), **rest)
+        rest["periodic"] = periodic
+        for name in rest.keys() & _KINDS_OF_AXES:
+            rest[name] = _listed_axes(rest[name], name, np.size(low))
+        super().__init__(low=low, high=high, **rest)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -59,17 +112,61 @@ class Box(Spec):
                 f"Box needs one low and one high per axis; got {len(self.low)} and "
                 f"{len(self.high)}."
             )
+        for name in _KINDS_OF_AXES:
+            if not set(axes := getattr(self, name)) <= set(range(self.dim)):
+                raise SettingsError(f"Box.{name} lists axes, from 0 to {self.dim - 1}; got {axes}.")
         for axis, (low, high) in enumerate(zip(self.low, self.high, strict=True)):
+            kinds = [name for name in _KINDS_OF_AXES if axis in getattr(self, name)]
             if low >= high:
                 raise SettingsError(
                     f"Box is empty on axis {axis}: low is {low:g} and high is {high:g}. "
                     "Make low smaller than high, or leave a constant axis out of the state."
                 )
-        if not set(self.periodic) <= set(range(self.dim)):
-            raise SettingsError(
-                f"Box.periodic lists axes, from 0 to {self.dim - 1}; got {self.periodic}."
-            )
+            if len(kinds) > 1:
+                raise SettingsError(f"Box lists axis {axis} as {' and '.join(kinds)}. Choose one.")
+            if axis in self.whole and (low % 1 or high % 1):
+                raise SettingsError(
+                    f"Box's axis {axis} is {kinds[0]}, so its ends must be whole numbers; got "
+                    f"{low:g} and {high:g}."
+                )
+            if axis in self.categorical and high - low >= MOST_CATEGORIES:
+                raise SettingsError(
+                    f"A categorical axis takes up to {MOST_CATEGORIES} values, and axis {axis} has "
+                    f"{high - low + 1:.0f}. Number them in a row, or describe them by `features`."
+                )
+        _check_names("Box", self.names, self.dim, "axis")
         return self
+
+    @property
+    def whole(self) -> list[int]:
+        """The axes that hold whole numbers."""
+        return [*self.integer, *self.categorical]
+
+    @property
+    def categories(self) -> Array:
+        """For each axis, its values if they have no order, and otherwise 0. Two always have one."""
+        counts = np.where(np.isin(np.arange(self.dim), self.categorical), self.width + 1, 0)
+        return np.where(counts > 2, counts, 0).astype(int)
+
+    @property
+    def quantity(self) -> "Box":
+        """As actions, the part that is searched by its size."""
+        return self
+
+    @property
+    def choices(self) -> list[int | None]:
+        """As actions, what may stand before the `quantity`."""
+        return [None]
+
+    @staticmethod
+    def of_axes(axes: "list[tuple[Box, int]]") -> "Box":
+        """The box of these axes of other boxes."""
+        kinds = {name: [k in getattr(box, name) for box, k in axes] for name in _KINDS_OF_AXES}
+        return Box([box.low[k] for box, k in axes], [box.high[k] for box, k in axes], **kinds)
+
+    @property
+    def axes(self) -> "list[tuple[Box, int]]":
+        return [(self, k) for k in range(self.dim)]
 
     @property
     def dim(self) -> int:
@@ -89,13 +186,37 @@ class Box(Spec):
         return np.array([axis in self.periodic for axis in range(self.dim)])
 
     def from_unit(self, points: Array) -> Array:
-        """Map (n, d) points of the unit cube into the box, in place."""
+        """Map (n, d) points of the unit cube into the box, in place. Even ones stay even."""
         for axis, (low, high) in enumerate(zip(self.low, self.high, strict=True)):
-            if (low, high) != (0, 1):  # by column: broadcasting over a short axis is far slower
-                column = points[:, axis]
+            column = points[:, axis]  # by column: broadcasting over a short axis is far slower
+            if axis in self.whole:
+                column[:] = np.minimum(np.floor(column * (high - low + 1)) + low, high)
+            elif (low, high) != (0, 1):
                 column *= high - low
                 column += low
         return points
+
+    def moved(self, points: Array, steps: Array, rng: np.random.Generator) -> Array:
+        """Points of the box, these steps away. Whole numbers round at random; categories stay."""
+        moved = points + steps
+        if self.integer:
+            axes = list(self.integer)
+            moved[:, axes] = np.floor(moved[:, axes] + rng.random((len(moved), len(axes))))
+        moved[:, self.categorical] = points[:, self.categorical]
+        inside = moved.clip(self.low, self.high)
+        return np.where(self.wraps, self.low + (moved - self.low) % self.width, inside)
+
+    def fault(self, points: Array) -> str | None:
+        """Words for the first value that an integer or a categorical axis cannot hold, if any."""
+        for axis in self.whole:
+            wrong, kind = (column := points[:, axis]) != np.rint(column), "integer"
+            if axis in self.categorical:
+                wrong |= (column < self.low[axis]) | (column > self.high[axis])
+                kind = f"categorical, from {self.low[axis]:g} to {self.high[axis]:g}"
+            if wrong.any():
+                name = f" ({self.names[axis]!r})" if self.names else ""
+                return f"{float(column[wrong.argmax()])!r} on axis {axis}{name}, which is {kind}"
+        return None
 
     def to_unit(self, points: Array, clip: bool = True) -> Array:
         """(n, d) points in the unit cube's terms. Periodic axes wrap, and the others may clip."""
@@ -131,14 +252,16 @@ class Box(Spec):
         return self.from_unit(points[:n])
 
 
-class Discrete(Spec):
+class Discrete(_Space):
     """The actions 0, …, n − 1, as (n,) integers."""
 
     kind: Literal["discrete"] = "discrete"
     n: Annotated[PositiveInt, FROM_NUMPY]
+    names: _Names = ()
 
     def __init__(self, n: Any = None, **rest: Any) -> None:
         super().__init__(n=n, **rest)
+        _check_names("Discrete", self.names, self.n, "action")
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -187,19 +310,65 @@ class Joint(Spec):
         return np.column_stack(np.divmod(index, self.b))
 
 
-Actions: TypeAlias = Discrete | Joint | Box
+class Hybrid(Box):
+    """A choice and a quantity, as (n, 1 + k) floats with the choice first.
+
+    It is the box whose first axis is categorical.
+
+    >>> Hybrid(Discrete(2), Box([0], [5])).dim
+    2
+    """
+
+    kind: Literal["hybrid"] = "hybrid"  # type: ignore[assignment]
+    choice: Discrete
+    amounts: Box
+
+    def __init__(self, choice: Any = None, amounts: Any = None, kind: str = "hybrid") -> None:
+        choice = Discrete(**choice) if isinstance(choice, dict) else choice
+        amounts = Box(**amounts) if isinstance(amounts, dict) else amounts
+        if not (isinstance(choice, Discrete) and choice.n > 1 and type(amounts) is Box):
+            raise SettingsError(
+                "Hybrid takes a Discrete of two or more choices, and then a Box; got "
+                f"{choice!r} and {amounts!r}."
+            )
+        box = Box.of_axes(Box(0, choice.n - 1, categorical=0).axes + amounts.axes)
+        super().__init__(**dict(box) | {"kind": kind}, choice=choice, amounts=amounts)
+
+    @model_serializer(mode="wrap")
+    def _dump(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {k: v for k, v in dump(self).items() if k in ("kind", "choice", "amounts")}
+
+    def __repr_args__(self) -> Any:
+        return [(None, self.choice), (None, self.amounts)]
+
+    @property
+    def quantity(self) -> Box:
+        return self.amounts
+
+    @property
+    def choices(self) -> list[int | None]:
+        return list(range(self.choice.n))
 
 
-class Domain(Spec):
+Actions: TypeAlias = Discrete | Joint | Hybrid | Box
+
+
+class Domain(_Space):
     """What the solver must know about a problem. `gamma` is the discount γ.
+
+    With a `horizon` T, decisions are made at t = 0, …, T − 1, and γ is 1 unless given. Without one,
+    γ = 1 asks for the total reward until the episode ends. `average=True`, with no γ, asks for the
+    long-run mean reward.
 
     `reward_range` bounds the expected reward of one step. Left out, it is the range seen so far.
     """
 
     states: Box
     actions: Actions = Field(discriminator="kind")
-    gamma: Discount
+    gamma: Gamma
     reward_range: Annotated[tuple[float, float] | None, FROM_NUMPY] = None
+    horizon: Annotated[Annotated[int, Field(ge=1, le=MOST_PERIODS)] | None, FROM_NUMPY] = None
+    average: bool = False
 
     def __init__(
         self,
@@ -209,6 +378,8 @@ class Domain(Spec):
         reward_range: Any = None,
         **rest: Any,
     ) -> None:
+        if gamma is None and (rest.get("horizon") is not None or rest.get("average")):
+            gamma = 1.0
         super().__init__(
             states=states, actions=actions, gamma=gamma, reward_range=reward_range, **rest
         )
@@ -217,4 +388,14 @@ class Domain(Spec):
     def _check(self) -> Self:
         if self.reward_range and self.reward_range[0] > self.reward_range[1]:
             raise SettingsError(f"Domain.reward_range is (low, high); got {self.reward_range}.")
+        if self.average and (self.gamma < 1 or self.horizon):
+            raise SettingsError("average=True takes no gamma and no horizon. Leave them out.")
+        if isinstance(self.states, Hybrid):
+            raise SettingsError("Hybrid is for actions. Give the states a categorical axis.")
+        if isinstance(self.actions, Box) and self.actions.quantity.categorical:
+            raise SettingsError("A Box of actions has no categorical axes. Use Discrete or Hybrid.")
         return self
+
+    @property
+    def criterion(self) -> Horizon:
+        return Horizon(self.gamma, self.horizon, self.average)

@@ -33,8 +33,8 @@ def error(problem: Any, solution: Solution, exact: Any = None, n: int = 20_000) 
     states, space = probe_states(simulator, n), simulator.domain.actions
     pairs = [states]
     if isinstance(space, Box):
-        pairs.append(space.sample(len(states), np.random.default_rng(1)))
+        pairs.append(simulator.actions(states, np.random.default_rng(1)))
     gaps = np.abs(solution.q(*pairs) - exact(*pairs)).reshape(len(states), -1)
-    mask = simulator.feasible(states)
+    mask = None if isinstance(space, Box) else simulator.feasible(states)
     allowed = np.ones(gaps.shape, bool) if mask is None else mask
     return Error(float(gaps[allowed].max()), float(np.sqrt(np.mean(gaps[:n][allowed[:n]] ** 2))))

@@ -6,28 +6,39 @@ import numpy as np
 
 from distampi.bellman.backups import Given
 from distampi.errors import ProblemError
-from distampi.problems.protocol import checked
+from distampi.problems.answers import call, checked
+from distampi.problems.hints import Hints
 from distampi.spaces import Array, Box, Discrete, Joint
 
 _WHO = "The policy"
 
 
-def actions_within(backup: Given, box: Box, states: Array) -> Array:
+def actions_within(backup: Given, hints: Hints, states: Array) -> Array:
     """(n, k): its continuous actions."""
-    answer = np.asarray(backup.reference(states.copy()))
+    answer, box = (
+        np.asarray(call(backup.reference, _WHO, hints.t, states.copy())),
+        hints.domain.actions,
+    )
+    assert isinstance(box, Box)
     answer = answer[:, None] if answer.ndim == 1 else answer
     actions = checked(answer, (len(states), box.dim), _WHO, "actions", states)
     slack = 1e-6 * box.width  # a bound in float32 differs from its float64
     inside = box.wraps | ((actions >= box.low - slack) & (actions <= box.high + slack))
+    inside[:, box.whole] &= actions[:, box.whole] % 1 == 0
     _require(inside.all(axis=1), actions, states, f"which is not an action of {box}")
+    if hints.has("action_bounds"):
+        (low, high), own = hints.bounds(states), slice(-box.quantity.dim, None)
+        inside = (actions[:, own] >= low - slack[own]) & (actions[:, own] <= high + slack[own])
+        _require(inside.all(axis=1), actions, states, "but `action_bounds` rules that out")
+        actions[:, own] = actions[:, own].clip(low, high)
     return actions
 
 
 def probabilities(
-    backup: Given, space: Discrete | Joint, states: Array, mask: Array | None
+    backup: Given, space: Discrete | Joint, states: Array, mask: Array | None, t: int | None
 ) -> Array:
     """(n, A): its probabilities, whether it gives those or one action per state."""
-    n, answer = len(states), backup.reference(states.copy())
+    n, answer = len(states), call(backup.reference, _WHO, t, states.copy())
     if isinstance(space, Joint) and isinstance(answer, tuple) and len(answer) == 2:
         first, second = (_mixture(*part, states) for part in zip(answer, space.shape, strict=True))
         return np.einsum("na,nb->nab", first, second).reshape(n, space.n)

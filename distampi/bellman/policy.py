@@ -9,13 +9,15 @@ import numpy as np
 
 from distampi.batch import Decision
 from distampi.bellman import given, reference
+from distampi.bellman.action_values import ActionValues, q_at
 from distampi.bellman.backups import KL, Backup, Entropy, Given, Greedy, Minimax
-from distampi.bellman.quadrature import Nodes, focus, order
+from distampi.bellman.quadrature import Nodes, covering, focus, order
 from distampi.bellman.support import Support, dominated, on_nodes
 from distampi.compiling import compiled, reads, writes
-from distampi.rkhs.actions import ActionFeatures, ActionKernel, OneHot, classes, contract
+from distampi.problems.hints import Hints
+from distampi.rkhs.actions import ActionFeatures, OneHot, contract
 from distampi.rkhs.function import GivenQ, QFunction
-from distampi.spaces import Array, Box
+from distampi.spaces import Actions, Array, Box, Discrete, Joint
 
 
 @compiled(reads("f8", 2), reads("f8", 1), writes("i8", 1))
@@ -39,33 +41,42 @@ def draw(probs: Array, rng: np.random.Generator) -> Array:
 
 
 class Choice(NamedTuple):
-    """A decision, with the actions that the columns of its probabilities stand for."""
+    """A decision, with the actions that the columns of its probabilities stand for.
+
+    Continuous actions have one window of nodes for each choice, side by side.
+    """
 
     decision: Decision
-    features: ActionFeatures
-    nodes: Nodes | None
+    space: Actions
+    windows: tuple[Nodes, ...] = ()
 
     def actions(self, index: Array, jitter: np.random.Generator | None = None) -> Array:
         """The action in one column per state."""
-        if isinstance(self.features, OneHot):
-            return self.features.space.action(index)
-        assert self.nodes is not None
-        return self.nodes.pick(index, jitter)
+        if not isinstance(self.space, Box):
+            return self.space.action(index)
+        window, node = np.divmod(index, self.decision.probs.shape[1] // len(self.windows))
+        picks = np.stack([nodes.pick(node, jitter) for nodes in self.windows])
+        return picks[window, np.arange(len(index))]
 
     def likeliest(self) -> Array:
         """The action of the highest probability, or density."""
         probs = self.decision.probs
-        if self.nodes is not None and self.decision.bonus.any():
-            probs = probs * np.exp(-self.nodes.log_weights())
+        if self.windows and self.decision.bonus.any():
+            probs = probs * np.exp(-np.hstack([nodes.log_weights() for nodes in self.windows]))
         return self.actions(probs.argmax(axis=1))
 
-    def expected_features(self) -> Array:
+    def expected_features(self, features: ActionFeatures) -> Array:
         """(n, J): E ψ(a) under the policy."""
-        if isinstance(self.features, OneHot):
+        if isinstance(features, OneHot):
             return self.decision.probs
-        assert self.nodes is not None
-        matrices = self.features.on_nodes(self.nodes.axes())
-        return contract(self.decision.probs, [matrix.swapaxes(1, 2) for matrix in matrices])
+        parts = zip(np.hsplit(self.decision.probs, len(self.windows)), self.windows, strict=True)
+        return np.sum(
+            [
+                contract(probs, [m.swapaxes(1, 2) for m in features.on_nodes(nodes.axes())])
+                for probs, nodes in parts
+            ],
+            axis=0,
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +85,8 @@ class Policy:
 
     `earlier` is the sum of the earlier iterates, which is mirror descent's previous policy.
     Values are held within `limits`. Actions are not: clipping Q would tie them at a limit.
-    They come from the `support` of the log, if Q was fitted to one.
+    They come from the `support` of the log, if Q was fitted to one. The `hints` say how `q`
+    gives Q, and in which period. For the average reward, Q is relative to a `gain` in each step.
     """
 
     q: QFunction | GivenQ
@@ -82,6 +94,8 @@ class Policy:
     earlier: QFunction | None = None
     limits: tuple[float, float] | None = None
     support: Support | None = None
+    hints: Hints | None = None
+    gain: float | None = None
 
     def __reduce__(self) -> Any:  # leave the cached functions behind
         return type(self), tuple(getattr(self, entry.name) for entry in fields(self))
@@ -92,27 +106,53 @@ class Policy:
         return getattr(self.backup, "temperature", 0.0)
 
     @property
+    def space(self) -> Actions:
+        return self.q.actions.space if self.hints is None else self.hints.domain.actions
+
+    @property
+    def t(self) -> int | None:
+        return None if self.hints is None else self.hints.t
+
+    @property
     def chunk(self) -> int:
         """How many states to decide at once, so that the arrays stay small."""
-        space = self.q.actions.space
-        columns = (
-            4 * order(space, self.temperature) ** space.dim if isinstance(space, Box) else space.n
-        )
-        return max(64, 2**19 // columns)
+        if isinstance(space := self.space, Box):
+            box = space.quantity
+            columns = 4 * len(space.choices) * order(box, self.temperature) ** box.dim
+        else:
+            columns = space.n
+        return max(64, 2**19 // columns // (4 if self.hints else 1))
+
+    @property
+    def reads(self) -> int:
+        """About how many points of the regression one decision reads."""
+        if not (self.hints and self.hints.has("afterstate")):
+            return 1
+        return 2**17 // self.chunk
+
+    def at(self, states: Array, actions: Array) -> Array:
+        """Q at one action per state."""
+        return q_at(self.q, self.hints, states, actions)
+
+    def rows(self, states: Array, mask: Array | None = None) -> Array:
+        """(n, A): Q at the finite actions that `mask` allows."""
+        return ActionValues(self.q, self.hints, states).finite(mask) + self.q.offset
 
     def choose(self, states: Array, mask: Array | None = None, detail: int = 1) -> Choice:
         """The decision at each state, among the actions that `mask` allows."""
-        features, nodes = self.q.actions, None
-        if isinstance(features, OneHot):
-            decision = self._among_finite(features, states, mask)
+        if self.hints is not None and self.hints.is_final:
+            nothing = np.zeros((len(states), 1))
+            return Choice(Decision(nothing, nothing[:, 0], self.hints.final(states)), self.space)
+        if isinstance(space := self.space, Box):
+            choice = self._within_box(space, states, mask, detail)
         else:
-            decision, nodes = self._within_box(features, states, detail)
-        value = decision.value
+            choice = Choice(self._among_finite(space, states, mask), space)
+        value = choice.decision.value
         if self.q.offset:
             value += self.q.offset
         if self.limits:
             np.clip(value, *self.limits, out=value)
-        return Choice(decision, features, nodes)
+        return choice
 
     @cached_property
     def _stacked(self) -> QFunction:
@@ -121,72 +161,85 @@ class Policy:
         assert self.earlier is not None
         return replace(self.q, weights=np.vstack([self.q.weights, self.earlier.weights]))
 
-    def _among_finite(self, features: OneHot, states: Array, mask: Array | None) -> Decision:
+    def _with_earlier(self, earlier: QFunction, states: Array, mask: Array | None) -> list[Array]:
+        """The rows of Q, and those of the earlier iterates' sum."""
+        if self.hints:
+            both = self.q, replace(earlier, limiter=None)
+            return [ActionValues(q, self.hints, states).finite(mask) for q in both]
+        rows, logits = np.hsplit(self._stacked.unlimited(states), 2)
+        return [self.q.limiter(rows, states) if self.q.limiter else rows.copy(), logits]
+
+    def _among_finite(self, space: Discrete | Joint, states: Array, mask: Array | None) -> Decision:
         backup, log_weights = self.backup, None
         if self.earlier is not None:
-            rows, logits = np.hsplit(self._stacked.unlimited(states), 2)
-            rows = self.q.limiter(rows, states) if self.q.limiter else rows.copy()
+            rows, logits = self._with_earlier(self.earlier, states, mask)
             log_weights = logits / self.temperature
         else:
-            rows = self.q.rows(states)
+            rows = ActionValues(self.q, self.hints, states).finite(mask)
         if isinstance(backup, Given):
-            return backup(rows, given.probabilities(backup, features.space, states, mask))
+            return backup(rows, given.probabilities(backup, space, states, mask, self.t))
         if self.support:
             mask = self.support.mask(states, mask)
         if isinstance(backup, Minimax):
-            payoffs = rows.reshape(len(rows), *features.space.shape)
+            payoffs = rows.reshape(len(rows), *space.shape)
             return backup(payoffs if mask is None else dominated(payoffs, mask))
         if isinstance(backup, KL) and backup.reference:
-            log_weights = reference.log_probabilities(backup, states, features.size, mask)
+            log_weights = reference.log_probabilities(backup, states, space.n, mask, self.t)
         if mask is not None:
             log_weights = np.where(mask, 0.0 if log_weights is None else log_weights, -np.inf)
         return backup(rows, log_weights)
 
-    def _within_box(
-        self, features: ActionKernel, states: Array, detail: int
-    ) -> tuple[Decision, Nodes]:
-        backup, box, rows = self.backup, features.space, self.q.rows(states)
-        temperature, limiter = self.temperature, self.q.limiter
-        bound = limiter.binds(states) if limiter else np.empty(0, int)
-
-        def q_at(nodes: Nodes) -> Array:
-            values = contract(rows, features.on_nodes(nodes.axes()))
-            if limiter and len(bound):
-                own = nodes if len(nodes.low) == 1 else nodes.of(bound)
-                values[bound] = limiter(values[bound], states[bound], classes(box, own.points()))
-            return values
-
+    def _within_box(self, space: Box, states: Array, mask: Array | None, detail: int) -> Choice:
+        backup, temperature, box = self.backup, self.temperature, space.quantity
+        hints = Hints.none(space) if self.hints is None else self.hints
         if isinstance(backup, Given):  # a window of no width, around its action
-            chosen = given.actions_within(backup, box, states)
-            nodes = Nodes(box, chosen, np.zeros_like(chosen), 2)
-            return Greedy()(q_at(nodes)), nodes
-        mask = self.support.mask(states) if self.support else None
+            chosen = given.actions_within(backup, hints, states)
+            value = self.at(states, chosen) - self.q.offset
+            probs = np.full((len(states), 2**space.dim), 0.5**space.dim)
+            decision = Decision(probs, np.zeros(len(states)), value)
+            return Choice(decision, space, (covering(space, chosen, chosen, None),))
+        values, (low, high) = ActionValues(self.q, self.hints, states), hints.bounds(states)
+        supported = self.support.mask(states) if self.support else None
 
-        def allowed(nodes: Nodes) -> Any:
-            return 0.0 if mask is None else on_nodes(mask, nodes)
+        def log_weight(nodes: Nodes, rows: Any) -> Any:
+            """Of the reference's density, or −∞ where a log has no support."""
+            found = 0.0 if supported is None else on_nodes(supported[rows], space, nodes)
+            if isinstance(backup, KL) and backup.reference:
+                return found + reference.log_density(backup, states[rows], nodes, self.t)
+            return found
 
-        def log_density(nodes: Nodes) -> Any:
-            if not isinstance(backup, KL):
-                return 0.0
-            if not backup.reference:
-                return -math.log(box.volume)
-            return reference.log_density(backup, states, nodes)
+        def score(nodes: Nodes, rows: Any) -> Array:
+            return values.on(nodes, rows) + (temperature or 1) * log_weight(nodes, rows)
 
-        def score(nodes: Nodes) -> Array:
-            return q_at(nodes) + (allowed(nodes) + temperature * log_density(nodes))
-
-        nodes = focus(box, score, temperature, detail)
+        wholes = (covering(box, low, high, choice) for choice in space.choices)
+        windows, scores = zip(*(focus(w, score, temperature, detail) for w in wholes), strict=True)
+        q, size = np.hstack(scores), scores[0].shape[1]
+        allowed = None if mask is None else np.where(mask, 0, -np.inf).repeat(size, axis=1)
         if not temperature:
-            return Greedy()(score(nodes)), nodes
+            return Choice(Greedy()(q, allowed), space, windows)
+        weights = np.hstack([nodes.log_weights() for nodes in windows])
+        if supported is not None or getattr(backup, "reference", None):  # part them again
+            q = np.hstack([values.on(nodes, slice(None)) for nodes in windows])
+            weights = weights + np.hstack([log_weight(nodes, slice(None)) for nodes in windows])
+        if isinstance(backup, KL) and not backup.reference:
+            choices = len(windows) if mask is None else mask.sum(axis=1, keepdims=True)
+            sides = np.maximum(high - low, 1e-12 * box.width)
+            weights = weights - np.log(choices * sides.prod(axis=1, keepdims=True))
         # The window holds only part of the reference's mass, so it must not be normalised again.
         soft = Entropy(temperature=temperature)
-        return soft(q_at(nodes), nodes.log_weights() + log_density(nodes) + allowed(nodes)), nodes
+        return Choice(soft(q, weights if allowed is None else weights + allowed), space, windows)
 
     def bonus_range(self) -> tuple[float, float]:
         """How far regularisation can move the value of one step, down and up."""
         if not isinstance(self.backup, Entropy):
             return 0.0, 0.0
-        space, temperature = self.q.actions.space, self.backup.temperature
-        if isinstance(space, Box):
-            return (temperature * math.log(space.volume),) * 2
-        return 0.0, temperature * math.log(space.n)
+        space, temperature = self.space, self.backup.temperature
+        if not isinstance(space, Box):
+            return 0.0, temperature * math.log(space.n)
+        volume = math.log(space.quantity.volume)
+        narrowed = (
+            12 * math.log(10) * space.dim * bool(self.hints and self.hints.has("action_bounds"))
+        )
+        return temperature * (volume - narrowed), temperature * (
+            volume + math.log(len(space.choices))
+        )

@@ -1,43 +1,57 @@
 """KL's reference policy ρ: asking the user's function for it, and checking the answer."""
 
+from typing import Any
+
 import numpy as np
 
 from distampi.bellman.backups import KL
-from distampi.bellman.quadrature import Nodes, focus
+from distampi.bellman.quadrature import Nodes, covering, focus
 from distampi.errors import ProblemError
-from distampi.problems.protocol import checked
-from distampi.spaces import Actions, Array, Box
+from distampi.problems.answers import call, checked
+from distampi.problems.hints import Hints
+from distampi.spaces import Array, Box
 
 
-def check(backup: KL, actions: Actions, states: Array, mask: Array | None) -> None:
+def check(backup: KL, hints: Hints, states: Array, mask: Array | None) -> None:
     """Raise unless the reference is a distribution at these states."""
-    if not isinstance(actions, Box):
-        log_probabilities(backup, states, actions.n, mask)
+    if not isinstance(space := hints.domain.actions, Box):
+        log_probabilities(backup, states, space.n, mask, hints.t)
         return
-    nodes = focus(actions, lambda at: log_density(backup, states, at), 1.0, detail=2)
-    mass = np.exp(log_density(backup, states, nodes) + nodes.log_weights()).sum(axis=1)
-    _check_mass(mass, states, 0.05, "integrates")
+
+    def score(nodes: Nodes, rows: Any = slice(None)) -> Array:
+        return log_density(backup, states[rows], nodes, hints.t)
+
+    windows = (covering(space.quantity, *hints.bounds(states), choice) for choice in space.choices)
+    found = [focus(window, score, 1.0, detail=2) for window in windows]
+    mass = sum(np.exp(scores + nodes.log_weights()).sum(axis=1) for nodes, scores in found)
+    _check_mass(np.asarray(mass), states, 0.05, "integrates")
 
 
-def log_probabilities(backup: KL, states: Array, count: int, mask: Array | None) -> Array:
+def log_probabilities(
+    backup: KL, states: Array, count: int, mask: Array | None, t: int | None
+) -> Array:
     """(n, A): log ρ for finite actions."""
-    probs = _ask(backup, (len(states), count), "probabilities", states)
+    probs = _ask(backup, t, (len(states), count), "probabilities", states)
     _check_mass(probs @ np.ones(count), states, 1e-4, "sums")
     return _log(probs if mask is None else probs * mask, states)
 
 
-def log_density(backup: KL, states: Array, nodes: Nodes) -> Array:
+def log_density(backup: KL, states: Array, nodes: Nodes, t: int | None) -> Array:
     """(n, nodes): log ρ for continuous actions."""
     points = nodes.points()
     n, count, k = len(states), *points.shape[1:]
     actions = np.broadcast_to(points, (n, count, k)).reshape(-1, k).copy()
-    density = _ask(backup, (n * count,), "densities", np.repeat(states, count, axis=0), actions)
+    density = _ask(backup, t, (n * count,), "densities", np.repeat(states, count, axis=0), actions)
+    if nodes.choice is not None:  # another choice may have all the weight
+        density = np.maximum(density, 1e-300)
     return _log(density.reshape(n, count), states)
 
 
-def _ask(backup: KL, shape: tuple[int, ...], what: str, states: Array, *actions: Array) -> Array:
+def _ask(
+    backup: KL, t: int | None, shape: tuple[int, ...], what: str, states: Array, *actions: Array
+) -> Array:
     if callable(backup.reference):
-        answer = backup.reference(states.copy(), *actions)
+        answer = call(backup.reference, "KL.reference", t, states.copy(), *actions)
     else:
         answer = np.tile(np.array(backup.reference), (len(states), 1))
     values = checked(answer, shape, "KL.reference", what, states)

@@ -1,5 +1,6 @@
 """Algorithm 1's inner loop: follow the policy for m steps, and form the target of equation 7."""
 
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -7,14 +8,16 @@ import numpy as np
 
 from distampi.batch import Batch, Tally
 from distampi.bellman.policy import Choice, Policy, draw
+from distampi.problems.hints import Hints
 from distampi.problems.protocol import Simulator
 from distampi.sampling.noise import Noise
 from distampi.spaces import Array
 
-Feasible = Callable[[Array], Array | None]
+#: From states, and perhaps a period, to the mask of the allowed actions.
+Feasible = Callable[..., Array | None]
 
 
-def unmasked(states: Array) -> None:
+def unmasked(states: Array, t: int | None = None) -> None:
     """The `Feasible` that allows every action."""
 
 
@@ -111,11 +114,16 @@ def _alive(discounts: Array) -> Any:
     return slice(None) if discounts.all() else np.flatnonzero(discounts)
 
 
+def _unknown(batch: Batch) -> Array:
+    """The part of the rewards that is left to the regression."""
+    return batch.rewards - batch.known if len(batch.known) else batch.rewards.copy()
+
+
 def with_targets(batch: Batch, policy: Policy, feasible: Feasible) -> Batch:
     """Add y = rewards + discounts · v(next_states)."""
-    alive, targets = _alive(batch.discounts), batch.rewards.copy()
+    alive, targets = _alive(batch.discounts), _unknown(batch)
     if len(following := batch.next_states[alive]):
-        later = values(policy, following, feasible(following))
+        later = values(policy, following, feasible(following, policy.t))
         later *= batch.discounts[alive]
         targets[alive] += later
     return batch._replace(targets=targets)
@@ -123,6 +131,8 @@ def with_targets(batch: Batch, policy: Policy, feasible: Feasible) -> Batch:
 
 def with_next_policy(batch: Batch, policy: Policy, feasible: Feasible) -> Batch:
     """Add what m = ∞ needs: the policy at the next states, and the targets less their Q."""
+    if policy.hints:
+        return _with_next_pair(batch, policy, policy.hints, feasible)
     alive, targets = _alive(batch.discounts), batch.rewards.copy()
     next_policy = np.zeros((batch.n, policy.q.actions.size))
     if len(following := batch.next_states[alive]):
@@ -130,7 +140,21 @@ def with_next_policy(batch: Batch, policy: Policy, feasible: Feasible) -> Batch:
             policy,
             following,
             feasible(following),
-            lambda choice: (choice.expected_features(), choice.decision.bonus),
+            lambda choice: (choice.expected_features(policy.q.actions), choice.decision.bonus),
         )
         targets[alive] += batch.discounts[alive] * bonus
     return batch._replace(targets=targets, next_policy=next_policy)
+
+
+def _with_next_pair(batch: Batch, policy: Policy, hints: Hints, feasible: Feasible) -> Batch:
+    """With hints each action has coordinates of its own, so one drawn action stands for all."""
+    alive, targets, features = _alive(batch.discounts), _unknown(batch), policy.q.actions
+    points, next_policy = batch.states.copy(), np.zeros((batch.n, features.size))
+    if len(following := batch.next_states[alive]):
+        rng = np.random.default_rng(zlib.crc32(following[:64].tobytes()))
+        actions, bonus = act(policy, following, feasible(following), rng)
+        points[alive], moves = hints.view(following, actions)
+        mix = features.mix(moves)
+        next_policy[alive] = np.column_stack([mix.column(j) for j in range(features.size)])
+        targets[alive] += batch.discounts[alive] * (bonus + hints.known(following, actions))
+    return batch._replace(targets=targets, next_policy=next_policy, next_points=points)

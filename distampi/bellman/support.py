@@ -8,7 +8,7 @@ import numpy as np
 from distampi.bellman.quadrature import Nodes
 from distampi.rkhs.actions import classes
 from distampi.rkhs.regions import Regions
-from distampi.spaces import Array, Domain
+from distampi.spaces import Array, Box, Domain
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,9 +33,9 @@ class Support:
         return np.where(both.any(axis=1, keepdims=True), both, feasible)
 
 
-def on_nodes(mask: Array, nodes: Nodes) -> Array:
+def on_nodes(mask: Array, space: Box, nodes: Nodes) -> Array:
     """(n, nodes): 0 at the continuous actions that a `Support.mask` allows, and −∞ at the rest."""
-    allowed = np.take_along_axis(mask, classes(nodes.box, nodes.points()), axis=1)
+    allowed = np.take_along_axis(mask, classes(space, nodes.points()), axis=1)
     return np.where(allowed, 0.0, -np.inf)
 
 

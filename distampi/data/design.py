@@ -49,6 +49,8 @@ def along(points: Array, axes: int, rng: np.random.Generator) -> Array:
 def paired_actions(simulator: Simulator, n: int) -> int:
     """How many actions are tried in each state."""
     space = simulator.domain.actions
+    if simulator.hints.has("afterstate"):  # in one function, shared noise would not cancel
+        return 1
     if isinstance(space, Box):
         return 4 if n >= 4 * _FEWEST_STATES else 1
     return 1 if simulator.masked or min(n, _LARGEST_GROUP) < space.n * _FEWEST_STATES else space.n
@@ -62,14 +64,16 @@ class Design:
     iteration: int
     n: int
     paired: int
-    policy: Policy
+    policy: Policy | None
     steps: int
     visited: Array | None
     noisy: bool
     #: The earlier iterations whose points these go on from. None for independent samples.
     after: int | None
-    #: The length scale of each axis of the states, in its own units.
+    #: The length scale of each axis of the regression, in its own units.
     lengths: Array
+    #: The period of a finite horizon, in which all states lie near the visited ones.
+    t: int | None = None
     simulates = True
 
     @property
@@ -98,52 +102,58 @@ class Design:
     def _states(self, simulator: Simulator, rng: np.random.Generator) -> Array:
         states, box = simulator.states(n := self.rows(1), rng), simulator.domain.states
         if self.visited is not None:
-            near = np.flatnonzero(rng.random(n) < ON_POLICY)
+            near = np.flatnonzero(rng.random(n) < (ON_POLICY if self.t is None else 1))
             radius = _NEAREST * (_FARTHEST / _NEAREST) ** rng.random((len(near), 1))
             spread = np.maximum(self.visited.std(axis=0), 0.05 * box.width)
             moves = radius * rng.normal(0, spread, (len(near), box.dim))
             moves *= not simulator.has("sample_states")  # then not every point need be a state
-            moved = rng.choice(self.visited, len(near)) + moves
-            states[near] = np.where(
-                box.wraps, box.from_unit(box.to_unit(moved)), moved.clip(box.low, box.high)
-            )
+            states[near] = box.moved(rng.choice(self.visited, len(near)), moves, rng)
         return states
 
     def _points(
-        self, simulator: Simulator, choosing: int, group: int, rng: np.random.Generator
+        self, simulator: Simulator, wanted: int, group: int, rng: np.random.Generator
     ) -> tuple[Array, Array]:
-        """The states, and (k, n) uniform numbers: so many for `choosing`, then the noise."""
-        dim, width = simulator.domain.states.dim, simulator.draws.width
+        """The states, and (wanted, n) uniform numbers that are evenly spread over them."""
+        box = simulator.domain.states
         if self.after is None:
-            return self._states(simulator, rng), rng.random((choosing, self.rows(1)))
-        wanted = choosing + min(width * self.steps, MOST_AXES)
+            return self._states(simulator, rng), rng.random((wanted, self.rows(1)))
         if self.visited is None:
-            fits = dim + choosing + width <= JOINT_AXES
-            joint = self._joint(min(dim + wanted, JOINT_AXES) if fits else dim, group)
-            states = self._states(simulator, RowGenerator(rng.bit_generator, joint[:dim]))
-            numbers = joint[dim:]
+            fits = box.dim + min(wanted, simulator.draws.width + 1) <= JOINT_AXES
+            joint = self._joint(min(box.dim + wanted, JOINT_AXES) if fits else box.dim, group)
+            states = self._states(simulator, RowGenerator(rng.bit_generator, joint[: box.dim]))
+            numbers = joint[box.dim :]
         else:
             states, numbers = self._states(simulator, rng), np.empty((0, self.rows(1)))
-        if missing := wanted - len(numbers):
-            numbers = np.vstack([numbers, along(states / self.lengths, missing, rng)])
+        if (missing := wanted - len(numbers)) > 0:
+            lengths = box.width if simulator.hints.moves else self.lengths
+            numbers = np.vstack([numbers, along(states / lengths, missing, rng)])
         return states, numbers
 
     def load(self, source: Simulated, block: int) -> tuple[Batch, Tally]:
-        simulator, space, draws = source.simulator, source.domain.actions, source.simulator.draws
+        simulator, space = source.simulator.at(self.t), source.domain.actions
         (group, turn), size = divmod(block, self.paired), self.rows(block + 1) - self.rows(block)
         rng, acting = (
             generator(self.seed, use, self.iteration, group) for use in ("design", "acts")
         )
         choosing = space.dim if isinstance(space, Box) else int(self.paired == 1)
-        states, numbers = self._points(simulator, choosing, group, rng)
-        if choosing:
+        shocks = min(simulator.draws.width * self.steps, MOST_AXES) * (self.after is not None)
+        viewed = bool(shocks) and simulator.hints.moves
+        states, numbers = self._points(simulator, choosing + shocks * (not viewed), group, rng)
+
+        def actions(turn: int) -> Array:
+            if not (choosing or isinstance(space, Box)):
+                return space.action(np.full(len(states), turn))
             turned = (numbers[:choosing] + turn / self.paired) % 1
-            actions = simulator.actions(states, RowGenerator(acting.bit_generator, turned))
-        else:
-            actions = space.action(np.full(len(states), turn))  # type: ignore[union-attr]
-        noise = Noise(draws, len(states), rng, numbers[choosing:]) if self.noisy else None
-        pairs = states[:size], actions[:size]
+            return simulator.actions(states, RowGenerator(acting.bit_generator, turned))
+
+        leading = numbers[choosing:]
+        if viewed:
+            leading = along(simulator.hints.view(states, actions(0))[0] / self.lengths, shocks, rng)
+        noise = Noise(simulator.draws, len(states), rng, leading) if self.noisy else None
+        pairs = states[:size], actions(turn)[:size]
         return roll_out(simulator, self.policy, *pairs, self.steps, acting, noise)
 
     def describe(self, block: int) -> str:
+        if self.t is not None:
+            return f"block {block} of period {self.t} (seed {self.seed})"
         return f"block {block} of iteration {self.iteration + 1} (seed {self.seed})"

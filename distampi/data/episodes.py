@@ -1,6 +1,5 @@
 """Whole episodes of a policy: what they earn, what Q claims for them, and where they go."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,11 +14,6 @@ from distampi.data.source import EvenBlocks, generator
 from distampi.problems.protocol import Simulator
 from distampi.sampling.noise import Noise
 from distampi.spaces import Array
-
-
-def horizon(gamma: float, weight: float = 0.01) -> int:
-    """The steps after which the rest of an episode has this weight."""
-    return math.ceil(math.log(weight) / math.log(gamma))
 
 
 class Played(NamedTuple):
@@ -45,11 +39,15 @@ class Played(NamedTuple):
 
 @dataclass(frozen=True)
 class Episodes(EvenBlocks):
-    """n episodes from `initial_states`, or τ, of up to so many steps. No policy means at random."""
+    """n episodes from `initial_states`, or τ, of up to so many steps. No policy means at random.
+
+    For the average reward, the figures are per step, and leave out the first quarter of the steps.
+    """
 
     seed: int
     n: int
-    policy: Policy | None
+    #: A finite horizon has one for each period.
+    policy: Policy | tuple[Policy, ...] | None
     steps: int
     #: The most visited states that are kept, on average.
     notes: int
@@ -67,16 +65,20 @@ class Episodes(EvenBlocks):
         self, simulator: Simulator, states: Array, rng: np.random.Generator
     ) -> tuple[Array, ...]:
         """The actions, the bonuses and the values."""
+        hints, nothing = simulator.hints, np.zeros(len(states))
+        if hints.is_final:
+            return nothing, nothing, hints.final(states)
         if self.policy is None:
-            return simulator.actions(states, rng), *np.zeros((2, len(states)))
+            return simulator.actions(states, rng), nothing, nothing
 
         def read(choice: Choice) -> tuple[Array, ...]:
             return choice.actions(draw(choice.decision.probs, rng)), *choice.decision[1:]
 
-        return consult(self.policy, states, simulator.feasible(states), read)
+        policy = self.policy[hints.t or 0] if isinstance(self.policy, tuple) else self.policy
+        return consult(policy, states, simulator.feasible(states), read)
 
     def load(self, source: Simulated, block: int) -> tuple[Batch, Tally]:
-        simulator, gamma, span = source.simulator, source.domain.gamma, self.span(block)
+        simulator, criterion, span = source.simulator, source.domain.criterion, self.span(block)
         rng, acting, noting = (
             generator(self.seed, use, self.round, block) for use in ("episodes", "acts", "notes")
         )
@@ -84,28 +86,42 @@ class Episodes(EvenBlocks):
         states = simulator.states(span.stop - span.start, rng, law)
         record, alive, tally = np.zeros((6, len(states))), np.arange(len(states)), Tally()
         earned, stakes, claimed, rest, left, outside = record
-        low, high = source.domain.states.walls
-        share, visited = min(1.0, self.notes / self.n * (1 - gamma)), [states[:1]]
+        (low, high), gamma = source.domain.states.walls, criterion.gamma
+        length = self.steps if criterion.average else criterion.length
+        share, visited = min(1.0, self.notes / self.n / length), [states[:1]]
         actions, bonus, value = self._decide(simulator, states, acting)
-        claimed[:], strays = value, False
+        first, strays = criterion.average * self.steps // 4, False
+        gain = getattr(self.policy, "gain", None) or 0.0
         noise = Noise(simulator.draws, len(states), rng) if self.compared else rng
         for t in range(self.steps):
-            visited.append(states[noting.random(len(states)) < share * gamma**t])
+            if t == first:
+                record[:], claimed[:] = 0, value
+            if share:
+                visited.append(states[noting.random(len(states)) < share * gamma**t])
             following, rewards, ended, more = in_place(simulator, states, actions, noise, alive)
             rewards, tally, before = rewards + bonus, tally + more, value
             earned[alive] += gamma**t * rewards
             stakes[alive] += gamma**t * np.abs(rewards)
+            simulator = simulator.at(t + 1 if criterion.periods else None)
             if len(ahead := following[~ended]):
                 actions, bonus, value = self._decide(simulator, ahead, acting)
             if strays:
-                rewards[~ended] += gamma * value[: len(ahead)]
+                rewards[~ended] += gamma * value[: len(ahead)] - gain
                 beyond = ((states < low) | (states > high)).any(axis=1)
                 outside[alive] += gamma**t * beyond * (rewards - before)
             states, alive, strays = ahead, alive[~ended], more.outside > 0
             if not len(alive):
                 break
         else:
-            left[alive], rest[alive] = gamma**self.steps, gamma**self.steps * value
+            rest[alive] = gamma**self.steps * value
+            if criterion.periods:
+                stakes += np.abs(rest)
+            elif criterion.average:
+                rest -= claimed
+                record /= self.steps - first
+                claimed[:] = gain
+            else:
+                left[alive] = gamma**self.steps
         return Batch(np.vstack(visited), np.array([block]), targets=record.T), tally
 
     def describe(self, block: int) -> str:
@@ -116,7 +132,12 @@ def listed(batches: Iterable[Batch]) -> list[Batch]:
     return list(batches)
 
 
+def in_order(samples: Samples) -> Batch:
+    """The whole of a draw whose blocks have their number in place of actions."""
+    return Batch.joined(sorted(samples.sum(listed), key=lambda batch: batch.actions[0]))
+
+
 def gather(samples: Samples) -> Played:
-    """What a draw of `Episodes` gave. Each block has its number in place of actions."""
-    whole = Batch.joined(sorted(samples.sum(listed), key=lambda batch: batch.actions[0]))
+    """What a draw of `Episodes` gave."""
+    whole = in_order(samples)
     return Played._make([*whole.targets.T, whole.states])

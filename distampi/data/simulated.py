@@ -1,7 +1,8 @@
 """Samples from a simulator, in seeded blocks."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -9,8 +10,10 @@ from distampi.batch import Batch, Tally
 from distampi.bellman.policy import Policy
 from distampi.bellman.rollouts import roll_out
 from distampi.bellman.support import Support
-from distampi.data.source import Draw, EvenBlocks, generator
+from distampi.data.source import Draw, EvenBlocks, Law, generator
+from distampi.data.viewed import Viewed
 from distampi.problems.checker import check
+from distampi.problems.hints import Hints
 from distampi.problems.protocol import Problem, Simulator
 from distampi.spaces import Array
 
@@ -38,8 +41,17 @@ class Simulated:
     def check(self) -> None:
         self.repeatable, self.fingerprint = check(self.simulator)
 
-    def feasible(self, states: Array) -> Array | None:
-        return self.simulator.feasible(states)
+    @cached_property
+    def fitted(self) -> Law:
+        return Viewed(self.simulator) if self.simulator.hints else self
+
+    @property
+    def hints(self) -> Hints:
+        hints = self.simulator.hints
+        return replace(hints, axes=self.fitted.domain.states.dim) if hints.moves else hints
+
+    def feasible(self, states: Array, t: int | None = None) -> Array | None:
+        return self.simulator.feasible(states, t)
 
     def pilot(self, n: int, rng: np.random.Generator) -> Batch:
         box, simulator = self.domain.states, self.simulator

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from distampi.batch import ABSENT, Batch, Tally
+from distampi.batch import Batch, Tally
 from distampi.bellman.policy import Policy
 from distampi.bellman.rollouts import Feasible
 from distampi.bellman.support import Support
@@ -15,6 +15,7 @@ from distampi.data.arrow import encode, to_arrow
 from distampi.data.folder import Folder
 from distampi.data.scale import Scale
 from distampi.errors import StorageError
+from distampi.problems.hints import Hints
 from distampi.spaces import Array, Domain
 
 
@@ -85,7 +86,7 @@ class Archive:
                 "shared file system or a URI for `out`."
             )
         batch = self.scale.batch(batch, back=True) if self.scale else batch
-        record = to_arrow(batch._replace(next_policy=ABSENT, weights=ABSENT))
+        record = to_arrow(batch)
         record = record.replace_schema_metadata({"format": "1", "steps": str(self.steps)})
         folder = self.run / "rollouts" / f"{self.iteration + 1:06d}"
         folder.write(f"{block:06d}.arrow", encode(record))
@@ -101,25 +102,48 @@ class Labelling:
     columns: tuple[str, ...] = Batch._fields
     archive: Archive | None = None
     weigh: Callable[[Batch], Array] | None = None
+    #: Those of the rows' own period. A block gets their coordinates when it is first labelled.
+    hints: Hints | None = None
 
     def __call__(self, batch: Batch, feasible: Feasible, block: int) -> Batch:
+        own = batch
+        if self.hints and not len(batch.known):
+            states, actions = self.hints.view(*batch[:2])
+            known = self.hints.known(*batch[:2])
+            batch = batch._replace(states=states, actions=actions, known=known)
         batch = self.label(batch, self.policy, feasible)
         if self.archive:
-            self.archive.keep(batch, block)
+            targets = batch.targets + batch.known if len(batch.known) else batch.targets
+            self.archive.keep(own._replace(targets=targets), block)
         if self.weigh:
             batch = batch._replace(weights=self.weigh(batch))
         return Batch(**{name: getattr(batch, name) for name in self.columns})
 
 
-class Source(Protocol):
-    """A simulator or a log. Each worker has its own copy."""
+class Law(Protocol):
+    """τ, as the regression sees it."""
 
-    name: str
     domain: Domain
     #: Whether τ's states are uniform on the box.
     uniform: bool
     #: Whether τ's actions are uniform, whatever the state.
     shared: bool
+
+    @property
+    def rows(self) -> int | None:
+        """The transitions that a log has. A simulator has no limit."""
+
+    def pilot(self, n: int, rng: np.random.Generator) -> Batch:
+        """About n states and actions from τ, for the coordinator's own use."""
+
+    def recurring(self, most: int) -> Batch | None:
+        """The pairs that every draw has, if they are the same each time and at most so many."""
+
+
+class Source(Law, Protocol):
+    """A simulator or a log. Each worker has its own copy."""
+
+    name: str
     #: Whether some actions are ruled out in some states.
     masked: bool
     #: The actions that a log has evidence about, unless that is all of them.
@@ -130,22 +154,19 @@ class Source(Protocol):
     fingerprint: list[float]
 
     @property
-    def rows(self) -> int | None:
-        """The transitions that a log has. A simulator has no limit."""
+    def hints(self) -> Hints: ...
+
+    @property
+    def fitted(self) -> Law:
+        """Itself, unless it has hints."""
 
     def check(self) -> None:
         """Try it out, and raise if it cannot be used."""
 
-    def feasible(self, states: Array) -> Array | None: ...
-
-    def pilot(self, n: int, rng: np.random.Generator) -> Batch:
-        """About n states and actions from τ, for the coordinator's own use."""
+    def feasible(self, states: Array, t: int | None = None) -> Array | None: ...
 
     def population(self, n: int) -> float:
         """The number of transitions that draws of n choose among."""
-
-    def recurring(self, most: int) -> Batch | None:
-        """The pairs that every draw has, if they are the same each time and at most so many."""
 
     def draw(self, seed: int, iteration: int, n: int, policy: Policy, steps: int) -> Draw:
         """An iteration's samples: n independent rollouts of the policy, or rows of a log."""

@@ -12,7 +12,6 @@ import numpy as np
 from distampi.batch import Batch
 from distampi.bellman.backups import Greedy, MirrorDescent
 from distampi.bellman.policy import Policy
-from distampi.data.episodes import horizon
 from distampi.data.simulated import Simulated
 from distampi.data.source import generator
 from distampi.diagnostics.draws import Gaps, Sampler
@@ -73,6 +72,11 @@ def diagnose(
         raise SettingsError(
             f"This solution is for {solution.domain}, but {source.name} has {source.domain}."
         )
+    if not ours.criterion.discounted:
+        raise SettingsError(
+            f"A diagnosis bounds errors by the discount, and this is {ours.criterion}. "
+            "da.evaluate_policy gives the policy's return."
+        )
     if samples is not None and samples < 10_000:
         raise SettingsError(f"diagnose needs at least 10,000 samples; got {samples}.")
     gamma, history = source.domain.gamma, solution.history.to_pylist()
@@ -81,7 +85,7 @@ def diagnose(
     # The bounds are those of the plain operator. Mirror descent aims at the greedy one's Q*.
     plain = replace(solution.policy, limits=None, support=None)
     if isinstance(plain.backup, MirrorDescent):
-        plain = Policy(plain.q, Greedy())
+        plain = replace(plain, backup=Greedy(), earlier=None)
     rng = generator(seed, "diagnosis")
     code = [problem, getattr(plain.backup, "reference", None)]
     with open_pool(cluster, source, code, solution.device) as pool:
@@ -91,7 +95,7 @@ def diagnose(
         signal = max(_beyond_noise(first, around=0.0), (2 * last["statistical_error"]) ** 2, 1e-300)
         peaks, found = search(source, sampler, plain, 0.7 * budget, noise / signal + 1, seed)
         # Along a rollout the residuals add up to Q^π − Q.
-        steps = horizon(gamma)
+        steps = source.domain.criterion.steps(0.01, 10**9)
         repeats = 2 + noise / signal / (1 - gamma**2)
         others = int(np.clip(0.2 * budget / steps / repeats, FINALISTS, anywhere.n))
         starts = Batch.joined([peaks, anywhere.at(slice(others))])

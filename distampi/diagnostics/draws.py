@@ -78,7 +78,7 @@ class Sampler:
         size = pairs.n * int(np.clip(count // 4, 1, max(1, _BLOCK // pairs.n)))
         repeated = _Repeats(self._seed, self._turn, count * pairs.n, size, pairs, policy, steps)
         samples = Pooled(self._pool, repeated)
-        total, squares = samples.sum(_gap_sums, policy.q(pairs.states, pairs.actions))
+        total, squares = samples.sum(_gap_sums, policy.at(pairs.states, pairs.actions))
         self.steps += samples.ledger.tally.steps
         return Gaps(total / count, np.maximum(squares - total**2 / count, 0) / (count - 1), count)
 

@@ -22,19 +22,23 @@ def _towards_edges(box: Box, points: Array, rng: np.random.Generator) -> Array:
     return points
 
 
+def _limited(source: Simulated) -> bool:
+    return source.masked or source.hints.has("action_bounds")
+
+
 def _candidates(source: Simulated, count: int, rng: np.random.Generator) -> Batch:
     states, space = source.simulator.states(count, rng), source.domain.actions
     if source.uniform:
         states = _towards_edges(source.domain.states, states, rng)
     actions = source.simulator.actions(states, rng)
-    if isinstance(space, Box):
+    if isinstance(space, Box) and not _limited(source):
         actions = rng.permutation(_towards_edges(space, actions, rng))
     return Batch(states, actions)
 
 
 def _nudged(box: Box, points: Array, reach: float, rng: np.random.Generator) -> Array:
     steps = reach * box.width * rng.standard_normal(points.shape) * rng.random((len(points), 1))
-    return np.clip(points + steps, box.low, box.high)
+    return box.moved(points, steps, rng)
 
 
 def _neighbours(source: Simulated, pairs: Batch, reach: float, rng: np.random.Generator) -> Batch:
@@ -43,6 +47,8 @@ def _neighbours(source: Simulated, pairs: Batch, reach: float, rng: np.random.Ge
     if source.uniform:
         states = _nudged(source.domain.states, states, reach, rng)
     if isinstance(space := source.domain.actions, Box):
+        if _limited(source):
+            return Batch(states, source.simulator.actions(states, rng))
         return Batch(states, _nudged(space, actions, reach, rng))
     mask = source.feasible(states)
     moved = Batch(states, actions)

@@ -50,7 +50,15 @@ class FixedPoint(Spec):
         return math.inf
 
     def labelling(self, policy: Policy) -> Labelling:
-        columns = ("states", "actions", "targets", "discounts", "next_states", "next_policy")
+        columns = (
+            "states",
+            "actions",
+            "targets",
+            "discounts",
+            "next_states",
+            "next_policy",
+            "next_points",
+        )
         return Labelling(policy, with_next_policy, columns)
 
     def fit(
@@ -139,6 +147,10 @@ class BRM(FixedPoint):
     )
 
 
+def _following(batch: Batch) -> Array:
+    return batch.next_points if len(batch.next_points) else batch.next_states
+
+
 def _expected(batch: Batch, rows: Array) -> Array:
     """The discounted mean, under the policy, of a function's rows at the next states."""
     return batch.discounts * np.einsum("nj,nj->n", rows, batch.next_policy)
@@ -148,7 +160,7 @@ def _level_sums(batches: Iterable[Batch], q: QFunction) -> tuple[float, ...]:
     sums = np.zeros(4)
     for batch in batches:
         here = q(batch.states, batch.actions)
-        there = _expected(batch, q.rows(batch.next_states)) + batch.discounts * q.offset
+        there = _expected(batch, q.rows(_following(batch))) + batch.discounts * q.offset
         errors = batch.targets + there - here
         sums += here.sum(), errors.sum(), (1 - batch.discounts).sum(), batch.n
     return tuple(sums)
@@ -169,13 +181,13 @@ def _residual_sums(
     unmix = np.linalg.solve(system.gram.T, system.pulled)
     squares = 0.0
     for batch in batches:
-        backup = _expected(batch, following(batch.next_states))
+        backup = _expected(batch, following(_following(batch)))
         if offset is not None:
             backup += batch.targets - (1 - batch.discounts) * offset
         targets = system.backed[:, None] * backup
         residuals = here.add(batch.states, actions.mix(batch.actions), targets)
         pulled = batch.discounts * (unmix @ (targets - residuals))
-        there.add(batch.next_states, Mix.of(batch.next_policy), pulled[None])
+        there.add(_following(batch), Mix.of(batch.next_policy), pulled[None])
         squares += inner(residuals[1], residuals[1])
     sums = here.sums().copy()
     sums[0] += there.sums()[0]

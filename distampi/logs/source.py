@@ -11,6 +11,7 @@ from distampi.bellman.policy import Policy
 from distampi.data.source import Draw, Fixed, generator
 from distampi.logs.evidence import weigh
 from distampi.logs.transitions import Transitions
+from distampi.problems.hints import Hints
 from distampi.problems.protocol import tally_of
 from distampi.spaces import Array, Discrete
 
@@ -81,7 +82,15 @@ class Logged:
                 stacklevel=4,
             )
 
-    def feasible(self, states: Array) -> None:
+    @property
+    def hints(self) -> Hints:
+        return Hints.of(None, self.name, self.domain)
+
+    @property
+    def fitted(self) -> Self:
+        return self
+
+    def feasible(self, states: Array, t: int | None = None) -> None:
         return None
 
     def pilot(self, n: int, rng: np.random.Generator) -> Batch:

@@ -10,7 +10,7 @@ from numba.extending import register_jitable
 
 from distampi.compiling import compiled, reads
 from distampi.errors import ProblemError
-from distampi.problems.protocol import checked
+from distampi.problems.answers import checked
 from distampi.spaces import Array, Box, Discount, Discrete, Domain
 from distampi.spec import Spec
 

@@ -73,10 +73,15 @@ def _draws(simulator: Simulator) -> Draws:
     states = simulator.states(TRIAL_ROWS, rng := np.random.default_rng(0))
     actions = simulator.actions(states, rng)
     firsts = np.unique(actions, axis=0, return_index=True)[1][:3]
-    alike = [] if simulator.masked else [np.repeat(actions[[i]], TRIAL_ROWS, 0) for i in firsts]
+    varies = simulator.masked or simulator.hints.has("action_bounds")
+    alike = [] if varies else [np.repeat(actions[[i]], TRIAL_ROWS, 0) for i in firsts]
+    trials = [(simulator, states, taken) for taken in (actions, *alike)]
+    for t in np.unique(np.linspace(0, (simulator.domain.horizon or 1) - 1, 8, dtype=int))[1:]:
+        later = simulator.at(int(t))
+        trials.append((later, states := later.states(TRIAL_ROWS, rng), later.actions(states, rng)))
     found = [
-        draws_of(lambda rng, taken=taken: np.column_stack(simulator.step(states, taken, rng)[:3]))
-        for taken in (actions, *alike)
+        draws_of(lambda rng, of=trial: np.column_stack(of[0].step(*of[1:], rng)[:3]))
+        for trial in trials
     ]
     if None in found:
         return Draws()
@@ -113,4 +118,18 @@ def _try(simulator: Simulator) -> Array:
     if not terminated.all():
         simulator.feasible(following[~terminated])
     simulator.states(_STATES, rng, "initial_states")
-    return np.concatenate([following.ravel(), rewards, terminated])
+    return np.concatenate([following.ravel(), rewards, terminated, *_try_last(simulator, rng)])
+
+
+def _try_last(simulator: Simulator, rng: np.random.Generator) -> list[Array]:
+    """The hints, and a finite horizon's last period and final value."""
+    periods = simulator.domain.horizon
+    if not (simulator.hints or periods):
+        return []
+    last = simulator.at(periods and periods - 1)
+    states = last.states(_STATES, rng)
+    actions = last.actions(states, rng)
+    answers = [*last.hints.view(states, actions), last.hints.known(states, actions)]
+    if periods:
+        answers += [*last.step(states, actions, rng)[:2], last.hints.at(periods).final(states)]
+    return [answer.ravel() for answer in answers]

@@ -1,5 +1,6 @@
 """What a problem is, and a wrapper that checks everything that one returns."""
 
+import copy
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, Protocol
@@ -11,8 +12,10 @@ from distampi.batch import Tally
 from distampi.compiling import compiled, reads
 from distampi.errors import ProblemError
 from distampi.problems import noise
+from distampi.problems.answers import call, checked, flags
+from distampi.problems.hints import Hints
 from distampi.sampling.noise import Draws
-from distampi.spaces import Array, Box, Discrete, Domain
+from distampi.spaces import Array, Box, Discrete, Domain, Hybrid
 
 
 class Problem(Protocol):
@@ -21,9 +24,13 @@ class Problem(Protocol):
     It may also have:
 
     - `sample_states(n, rng)`: (n, d) states, the state part of τ. Uniform by default.
-    - `feasible(states)`: an (n, A) mask of the allowed `Discrete` actions.
+    - `feasible(states)`: an (n, A) mask of the allowed `Discrete` actions, or `Hybrid` choices.
     - `initial_states(n, rng)`: where episodes start, for measuring returns.
     - `optimal_q(states)`: the exact answer, for studies. The solver never reads it.
+    - `final_value(states)`: (n,), what a state is worth after a finite horizon's last period.
+    - `action_bounds`, `known_reward`, `features` and `afterstate`, as `Hints` describes them.
+
+    With a finite horizon, any method that has a parameter `t` gets the period.
     """
 
     @property
@@ -33,48 +40,6 @@ class Problem(Protocol):
         self, states: Array, actions: Array, rng: np.random.Generator
     ) -> tuple[Array, Array, Array]:
         """Return next_states (n, d), rewards (n,) and terminated (n,), drawn with `rng`."""
-
-
-def checked(values: Any, shape: tuple[int, ...], who: str, what: str, states: Any = None) -> Array:
-    """A float64 copy of what a user's function returned, if it is finite and of this shape.
-
-    It is a copy because the function may reuse its buffer.
-    """
-    try:
-        if np.iscomplexobj(values):  # NumPy would only warn, and drop the imaginary part
-            raise TypeError("they are complex")
-        array = np.array(values, dtype=np.float64, order="C")
-    except (TypeError, ValueError) as error:
-        raise ProblemError(f"{who} returned {what} that are not numbers: {error}") from None
-    _check_shape(array, shape, who, what)
-    if not np.isfinite(array).all():
-        row = np.argwhere(~np.isfinite(array))[0, 0]
-        at = "" if states is None else f" for the state {states[row].tolist()}"
-        raise ProblemError(
-            f"{who} returned NaN or infinity in {what}: {array[row].tolist()}{at}. "
-            "Return finite numbers at every state of the box, terminal ones included."
-        )
-    return array
-
-
-def _check_shape(array: Array, shape: tuple[int, ...], who: str, what: str) -> None:
-    if array.shape != shape:
-        repair = (
-            "one row per state, for example with np.column_stack"
-            if len(shape) > 1
-            else "one entry per state, for example with np.full or ravel()"
-        )
-        raise ProblemError(
-            f"{who} returned {what} of shape {array.shape}, expected {shape}. Return {repair}."
-        )
-
-
-def _flags(values: Any, shape: tuple[int, ...], who: str, what: str) -> Array:
-    array = np.asarray(values)
-    _check_shape(array, shape, who, what)
-    if array.dtype != bool and not np.isin(array, (0, 1)).all():
-        raise ProblemError(f"{who} returned {what} with values other than True and False.")
-    return np.array(array, dtype=bool, order="C")
 
 
 @compiled(reads("f8", 2), reads("?", 1), reads("f8", 1), reads("f8", 1))
@@ -125,11 +90,30 @@ class Simulator:
             raise ProblemError(f"{self.name} has no method step(states, actions, rng).")
         self.domain: Domain = problem.domain
         self.masked = self.has("feasible")
-        if self.masked and not isinstance(self.domain.actions, Discrete):
+        if self.masked and not isinstance(self.domain.actions, Discrete | Hybrid):
             raise ProblemError(
-                f"{self.name}.feasible needs Discrete actions. Otherwise let `step` map each "
-                "action into what is allowed, for example as a share of the limit."
+                f"{self.name}.feasible needs Discrete or Hybrid actions. To limit a Box of them, "
+                "give the problem action_bounds(states)."
             )
+        self.hints = Hints.of(problem, self.name, self.domain)
+
+    def at(self, t: int | None) -> "Simulator":
+        """The same problem in period t. A finite horizon's starts in period 0."""
+        if t is None or t == self.hints.t:
+            return self
+        other = copy.copy(self)
+        other.hints = self.hints.at(t)
+        if self.reseeds:
+            other.generators = self.generators
+        return other
+
+    def _call(self, method: str, *args: Any) -> Any:
+        return call(getattr(self.problem, method), f"{self.name}.{method}", self.hints.t, *args)
+
+    def _whole(self, states: Array, method: str) -> Array:
+        if fault := self.domain.states.fault(states):
+            raise ProblemError(f"{self.name}.{method} returned {fault}. Round it, or mend the Box.")
+        return states
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy finds its own generators."""
@@ -151,24 +135,36 @@ class Simulator:
         if not self.has(method):
             return box.sample(n, rng)
         with self._drawing(rng):
-            drawn = getattr(self.problem, method)(n, rng)
-        return checked(drawn, (n, box.dim), f"{self.name}.{method}", "states")
+            drawn = self._call(method, n, rng)
+        return self._whole(checked(drawn, (n, box.dim), f"{self.name}.{method}", "states"), method)
 
     def actions(self, states: Array, rng: np.random.Generator) -> Array:
         """The action part of τ: uniform over the feasible actions."""
-        mask = self.feasible(states)
-        if mask is None:
-            return self.domain.actions.sample(len(states), rng)
-        counts = mask.cumsum(axis=1)
-        return (counts > rng.integers(counts[:, -1])[:, None]).argmax(axis=1)
+        space, mask = self.domain.actions, self.feasible(states)
+        if mask is not None:
+            counts = mask.cumsum(axis=1)
+            chosen = (counts > rng.integers(counts[:, -1])[:, None]).argmax(axis=1)
+            if not isinstance(space, Box):
+                return chosen
+            return np.column_stack([chosen, self._amounts(space.quantity, states, rng)])
+        if not self.hints.has("action_bounds"):
+            return space.sample(len(states), rng)
+        assert isinstance(space, Box)
+        first = [space.choice.sample(len(states), rng)] if isinstance(space, Hybrid) else []
+        return np.column_stack([*first, self._amounts(space.quantity, states, rng)])
 
-    def feasible(self, states: Array) -> Array | None:
+    def _amounts(self, box: Box, states: Array, rng: np.random.Generator) -> Array:
+        (low, high), whole = self.hints.bounds(states), np.isin(np.arange(box.dim), box.integer)
+        drawn = low + (high - low + whole) * rng.random((len(states), box.dim))
+        return np.minimum(np.where(whole, np.floor(drawn), drawn), high)
+
+    def feasible(self, states: Array, t: int | None = None) -> Array | None:
         """The (n, A) mask, or None if every action is always allowed."""
-        if not self.masked:
+        if not self.masked or (t is not None and t == self.domain.horizon):
             return None
-        assert not isinstance(self.domain.actions, Box)
-        who, shape = f"{self.name}.feasible", (len(states), self.domain.actions.n)
-        mask = _flags(self.problem.feasible(states.copy()), shape, who, "a mask")
+        space: Any = self.domain.actions
+        who, shape = f"{self.name}.feasible", (len(states), getattr(space, "choice", space).n)
+        mask = flags(self.at(t)._call("feasible", states.copy()), shape, who, "a mask")
         if not (allowed := mask.any(axis=1)).all():
             raise ProblemError(
                 f"{who} allows no action in the state {states[allowed.argmin()].tolist()}. "
@@ -183,12 +179,19 @@ class Simulator:
         who, n = f"{self.name}.step", len(states)
         budget.check()
         with self._drawing(rng):
-            answer = self.problem.step(states.copy(), actions.copy(), rng)
+            answer = self._call("step", states.copy(), actions.copy(), rng)
         if not isinstance(answer, tuple | list) or len(answer) != 3:
             got = f"{len(answer)} values" if isinstance(answer, tuple) else type(answer).__name__
             raise ProblemError(f"{who} returned {got}. Return (next_states, rewards, terminated).")
         following = checked(answer[0], states.shape, who, "next_states", states)
         rewards = checked(answer[1], (n,), who, "rewards", states)
-        terminated = _flags(answer[2], (n,), who, "terminated")
+        terminated = flags(answer[2], (n,), who, "terminated")
+        if self.domain.states.whole:
+            self._whole(following[~terminated] if terminated.any() else following, "step")
+        if self.domain.average and terminated.any():
+            raise ProblemError(
+                f"{who} ended an episode, so there is no long run to average over. Let it start "
+                "again instead, or ask for the total reward with gamma=1."
+            )
         tally = tally_of(self.domain.states, following, rewards, terminated)
         return following, rewards, terminated, tally

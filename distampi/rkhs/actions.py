@@ -23,16 +23,20 @@ _BINS = {1: 6, 2: 4, 3: 3}
 
 
 def class_count(space: Actions) -> int:
-    return _BINS[space.dim] ** space.dim if isinstance(space, Box) else space.n
+    if not isinstance(space, Box):
+        return space.n
+    return len(space.choices) * _BINS[space.quantity.dim] ** space.quantity.dim
 
 
 def classes(space: Actions, actions: Array) -> Array:
-    """A number for each action: its own, or that of its bin."""
+    """A number for each action: its own, or that of its choice and its quantity's bin."""
     if not isinstance(space, Box):
         return space.index(actions)
-    bins = _BINS[space.dim]
-    digits = np.minimum(space.to_unit(actions) * bins, bins - 1).astype(np.int64)
-    return digits @ bins ** np.arange(space.dim)[::-1]
+    dim = space.quantity.dim
+    bins, unit = _BINS[dim], space.quantity.to_unit(actions[..., -dim:])
+    digits = np.minimum(unit * bins, bins - 1).astype(np.int64)
+    found = digits @ bins ** np.arange(dim)[::-1]
+    return found if dim == space.dim else found + bins**dim * actions[..., 0].astype(np.int64)
 
 
 @dataclass(frozen=True)
@@ -68,7 +72,9 @@ class ActionAxis:
 
     @staticmethod
     def build(box: Box, kernel: Kernel, count: int) -> "ActionAxis":
-        if box.periodic:
+        if box.categorical or (box.integer and box.width[0] < count):
+            unit = (np.arange(box.width[0] + 1) + 0.5) / (box.width[0] + 1)
+        elif box.periodic:
             unit = np.arange(count) / count
         else:  # closer together at the ends, where a kernel has neighbours on one side only
             unit = (1 - np.cos(np.linspace(0, np.pi, count))) / 2
@@ -79,7 +85,9 @@ class ActionAxis:
         even = features.matrix(box.from_unit((np.arange(512.0)[:, None] + 0.5) / 512)) @ whiten
         shares, rotation = np.linalg.eigh(even.T @ even / len(even))
         transform = (whiten @ rotation)[:, ::-1]
-        transform *= np.sign(transform[0])  # LAPACK's choice of signs varies with the machine
+        transform *= np.where(
+            transform[0] < 0, -1, 1
+        )  # LAPACK's choice of signs varies with the machine
         return ActionAxis(features, np.ascontiguousarray(transform), shares[::-1].copy())
 
     def __call__(self, actions: Array) -> Array:
@@ -138,7 +146,7 @@ def contract(rows: Array, matrices: list[Array]) -> Array:
 
 def axis_boxes(box: Box) -> list[Box]:
     """Each axis as a box of its own."""
-    return [Box(*ends) for ends in zip(box.low, box.high, box.wraps, strict=True)]
+    return [Box.of_axes([axis]) for axis in box.axes]
 
 
 ActionFeatures: TypeAlias = OneHot | ActionKernel

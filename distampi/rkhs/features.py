@@ -94,6 +94,11 @@ def _embedding(dtype: str) -> Compiled:
                     out[i, column] = scale / (2 * math.pi) * math.cos(2 * math.pi * unit)
                     out[i, column + 1] = scale / (2 * math.pi) * math.sin(2 * math.pi * unit)
                     column += 2
+                elif axes[axis, 4]:
+                    for k in range(int(axes[axis, 4])):
+                        off = unit * (axes[axis, 4] - 1) - k
+                        out[i, column] = scale * math.sqrt(0.5) if -0.5 < off < 0.5 else 0.0
+                        column += 1
                 else:
                     out[i, column] = scale * (min(max(unit, 0.0), 1.0) - 0.5)
                     column += 1
@@ -127,14 +132,20 @@ class KernelFeatures:
     @cached_property
     def _axes(self) -> Array:
         box = self.box
-        return np.column_stack([box.low, 1 / box.width, self.kernel.scales(box.dim), box.wraps])
+        scales = self.kernel.scales(box.dim)
+        return np.column_stack([box.low, 1 / box.width, scales, box.wraps, box.categories])
+
+    @cached_property
+    def _width(self) -> int:
+        return int(np.maximum(self.box.categories, 1).sum()) + len(self.box.periodic)
 
     def embed(self, states: Array) -> Array:
         """Points whose squared Euclidean distance is the argument of the kernel's profile.
 
         A periodic axis becomes a circle in the plane, which keeps every kernel positive definite.
+        Categories become the corners of a simplex, as far apart as the ends of another axis.
         """
-        out = np.empty((len(states), self.box.dim + len(self.box.periodic)), self.precision)
+        out = np.empty((len(states), self._width), self.precision)
         _embedding(self.precision)(states, self._axes, out)
         return out
 

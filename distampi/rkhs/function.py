@@ -1,13 +1,13 @@
 """Action-value functions: a fitted one, or the user's Q₀."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from distampi.problems.protocol import checked
+from distampi.problems.answers import checked
 from distampi.rkhs import devices
 from distampi.rkhs.actions import ActionFeatures, OneHot, classes, contract
 from distampi.rkhs.features import Features, KernelFeatures
@@ -19,7 +19,8 @@ from distampi.spaces import Array
 class QFunction:
     """Q(s, a) = offset + ψ(a)ᵀ·weights·φ(s), with weights of shape (J, M).
 
-    A `limiter` clips the second term. A sum keeps that of its first function.
+    A `limiter` clips the second term. A sum keeps that of its first function. With hints, this is
+    a function of their coordinates, and the known reward is added `known` times.
     """
 
     features: Features
@@ -27,9 +28,10 @@ class QFunction:
     weights: Array
     offset: float = 0.0
     limiter: Limiter | None = None
+    known: float = 1.0
 
     def __reduce__(self) -> Any:  # leave the cached evaluators behind
-        return type(self), (self.features, self.actions, self.weights, self.offset, self.limiter)
+        return type(self), tuple(getattr(self, entry.name) for entry in fields(self))
 
     @cached_property
     def _evaluators(self) -> dict[devices.Device, Callable[[Array], Array]]:
@@ -67,12 +69,12 @@ class QFunction:
         return replace(self, features=self.features.widened())
 
     def __add__(self, other: "QFunction") -> "QFunction":
-        return replace(
-            self, weights=self.weights + other.weights, offset=self.offset + other.offset
-        )
+        weights, offset = self.weights + other.weights, self.offset + other.offset
+        return replace(self, weights=weights, offset=offset, known=self.known + other.known)
 
     def __mul__(self, factor: float) -> "QFunction":
-        return replace(self, weights=factor * self.weights, offset=factor * self.offset)
+        weights, offset = factor * self.weights, factor * self.offset
+        return replace(self, weights=weights, offset=offset, known=factor * self.known)
 
     def __sub__(self, other: "QFunction") -> "QFunction":
         return self + other * -1.0
@@ -97,7 +99,7 @@ class GivenQ:
     function: Callable[..., Any]
     actions: ActionFeatures
     offset: float = 0.0
-    limiter = None
+    limiter, known = None, 0.0
 
     def rows(self, states: Array) -> Array:
         n, actions = len(states), self.actions

@@ -24,10 +24,12 @@ from distampi.method import AMPI, Settings
 from distampi.rkhs.actions import OneHot
 from distampi.rkhs.basis import Basis, Fit
 from distampi.rkhs.function import GivenQ, QFunction
+from distampi.rkhs.kernels import Kernel
 from distampi.runtime.pool import Ledger, Pool, Pooled
 from distampi.solution import Solution, Status
 from distampi.spaces import Array
 from distampi.tuning.costs import action_count
+from distampi.tuning.rules import kernel_axes
 
 PROBES = 2048
 
@@ -61,7 +63,7 @@ class Scheme(Protocol):
         """Why the answer failed its check, if it has."""
 
     @property
-    def answer(self) -> tuple[Policy, Settings]:
+    def answer(self) -> tuple[Policy | tuple[Policy, ...], Settings]:
         """What the run would return if it stopped now."""
 
 
@@ -78,8 +80,13 @@ class Run:
     budget: Budget = field(default_factory=Budget)
     #: The samples of a full-size iteration. Within a budget they grow.
     n: int = 0
+    #: The most steps of an episode that checks a policy, where no discount ends it sooner.
+    longest: int = 1000
     ledgers: list[Ledger] = field(default_factory=list)
     setup_seconds: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.fitted = self.source.fitted
 
     @cached_property
     def backup(self) -> Backup:
@@ -99,14 +106,28 @@ class Run:
         return isinstance(self.source, Simulated) and self.method.quasi_random is not False
 
     @cached_property
-    def probes(self) -> Batch:
-        """Fixed pairs from τ, at which changes of Q are measured."""
+    def pairs(self) -> Batch:
+        """Fixed pairs from τ."""
         return self.source.pilot(PROBES, generator(self.seed, "probes"))
 
-    def _try(self, rows: int, rng: np.random.Generator) -> tuple[Array, ...]:
+    @cached_property
+    def probes(self) -> Batch:
+        """The same as the regression sees them, at which changes of Q are measured."""
+        return Batch(*self.source.hints.view(*self.pairs[:2]))
+
+    def lengths(self, kernel: Kernel) -> Array:
+        """Its length scales over the regression's states, in their own units."""
+        domain = self.fitted.domain
+        return kernel.lengthscales(kernel_axes(domain))[: domain.states.dim] * domain.states.width
+
+    def _try(self, rows: int, rng: np.random.Generator, t: int | None = None) -> tuple[Array, ...]:
         assert isinstance(self.source, Simulated)
-        self.ledgers.append(Ledger(steps=(pairs := self.probes.at(slice(rows))).n))
-        return self.source.simulator.step(pairs.states, pairs.actions, rng)[:3]
+        simulator, pairs = self.source.simulator.at(t), self.pairs.at(slice(rows))
+        if t:
+            states = simulator.states(pairs.n, own := generator(self.seed, "probes"))
+            pairs = Batch(states, simulator.actions(states, own))
+        self.ledgers.append(Ledger(steps=pairs.n))
+        return simulator.step(pairs.states, pairs.actions, rng)[:3]
 
     def step_seconds(self) -> float:
         """What one step of the simulator takes. A slow one is timed on a few rows only."""
@@ -117,12 +138,12 @@ class Run:
                 break
         return seconds / rows
 
-    def has_noise(self) -> bool:
+    def has_noise(self, t: int | None = None) -> bool:
         """Whether it is a simulator, and some pairs give two different transitions."""
         if not isinstance(self.source, Simulated):
             return False
         rng, rows = generator(self.seed, "noise"), self.n if self.seconds else PROBES
-        return not all(map(np.array_equal, self._try(rows, rng), self._try(rows, rng)))
+        return not all(map(np.array_equal, self._try(rows, rng, t), self._try(rows, rng, t)))
 
     @property
     def common(self) -> Support | None:
@@ -153,9 +174,18 @@ class Run:
         yield
         self.setup_seconds += clock() - started
 
-    def policy(self, q: QFunction | GivenQ, earlier: QFunction | None = None) -> Policy:
+    def policy(
+        self, q: QFunction | GivenQ, earlier: QFunction | None = None, t: int | None = None
+    ) -> Policy:
+        hints = self.source.hints.at(t)
         support = None if isinstance(self.backup, Given) else self.source.support
-        return Policy(q, self.backup, earlier, support=support)
+        return Policy(
+            q,
+            self.backup,
+            earlier,
+            support=support,
+            hints=hints if hints or t is not None else None,
+        )
 
     def initial_q(self, zero: QFunction) -> QFunction | GivenQ:
         """Q₀, with the action features of this function."""
@@ -173,11 +203,11 @@ class Run:
 
         Only one action's samples count there, in part of the states.
         """
-        return fit.noise / math.sqrt(n / (1.5 * max(action_count(self.source.domain), 2)))
+        return fit.noise / math.sqrt(n / (1.5 * max(action_count(self.fitted.domain), 2)))
 
     def watch(self, values: Array, rewards: list[float], start: float, iteration: int) -> None:
         """Raise if Q is far beyond both `start` and all that these rewards allow."""
-        low, high = (end / (1 - self.source.domain.gamma) for end in rewards)
+        low, high = (end * self.source.domain.criterion.length for end in rewards)
         if not (reached := float(np.abs(values).max())) <= 10 * max(-low, high, start):
             repair = "leave out literal=True" if self.method.literal else "use more samples"
             raise DivergenceError(

@@ -8,13 +8,22 @@ import numpy as np
 from distampi.bellman.backups import Minimax
 from distampi.data.simulated import Simulated
 from distampi.data.source import generator
+from distampi.errors import ProblemError
 from distampi.evaluation import Rollout
 from distampi.schemes import check, stages
 from distampi.schemes.base import Run
 from distampi.schemes.check import Check
 from distampi.schemes.stages import ACCURATE, CLOSE, GAIN, Score
 from distampi.schemes.state import Answer, DefaultState
-from distampi.schemes.verdict import Figures, Outcome, complaint, figures_of, finish, scored
+from distampi.schemes.verdict import (
+    Figures,
+    Outcome,
+    complaint,
+    figures_of,
+    finish,
+    gain_over,
+    scored,
+)
 from distampi.spaces import Array
 
 
@@ -70,13 +79,24 @@ class ByEpisodes:
 
     def _play(self, outcome: Outcome) -> Score:
         """Score the stage's mean. If the number of episodes changes, the best plays again too."""
-        run, state, count = self.run, self.state, self._episodes()
+        run, state, rows = self.run, self.state, outcome.regression.rows
+        if run.source.domain.average and not state.longest:
+            # A relative value is a sum of rewards over about the time in which a path forgets.
+            forgets = (rows.targets.std() + 1e-300) / (rows.rewards.std() + 1e-300)
+            run.longest = state.longest = 2 ** int(np.clip(np.log2(32 * forgets), 8, 12))
+        count = self._episodes()
         if run.ranks and not state.random:
             state.random = self._check(None, check.episodes_for(run, 0))[0]
         if count != state.episodes and state.best_score and run.ranks:
             state.best_score = replace(state.best_score, check=self._check(state.best, count)[0])
         found, visited = self._check(state.current, count)
-        score = scored(run, state.stage, found, self._over_random(found), outcome)
+        score = scored(run, state.stage, found, gain_over(found, state.random), outcome)
+        if run.source.domain.criterion.total and found.left > 0.5 and found.gap > found.stakes / 2:
+            raise ProblemError(
+                f"With gamma=1, {run.source.name}'s episodes must end, but a policy is paid for "
+                f"{run.longest:,} steps on end and its total has no limit. Give a gamma below 1, a "
+                "horizon, or average=True."
+            )
         if not state.episodes:
             state.follows = run.ranks and self._may_follow(score)
         if state.follows:
@@ -95,13 +115,6 @@ class ByEpisodes:
         if state.episodes >= least and (state.stage, state.count) != (1, 1):
             return state.episodes
         return state.best_score.check.needs(2 * CLOSE * state.best_score.scale, least, most)
-
-    def _over_random(self, found: Check) -> float:
-        """The policy's gain over random actions, if that is clear."""
-        if not (random := self.state.random):
-            return math.inf
-        gain, error = abs(found.earned - random.earned), math.hypot(found.error, random.error)
-        return gain if gain > 3 * error + 1e-6 * found.stakes else math.inf
 
     def _may_follow(self, score: Score) -> bool:
         """Given starts, it does unless τ is given too. Without, only if Q on τ is inaccurate."""
@@ -131,7 +144,8 @@ class ByEpisodes:
         """
         if not self.state.follows:
             return self._may_lengthen and not score.within(CLOSE)
-        at_stake = score.statistical_error / (1 - self.run.source.domain.gamma)
+        criterion = self.run.source.domain.criterion
+        at_stake = score.statistical_error * (1 if criterion.average else criterion.length)
         sure = self.state.noisy and at_stake < GAIN * score.scale
         return not (score.sound and (sure or self._perfect(score)))
 
@@ -162,7 +176,7 @@ class ByEpisodes:
     def _may_lengthen(self) -> bool:
         """In a game, players who are both frozen for many steps can cycle."""
         free = getattr(self.run.method.evaluation or Rollout(), "steps", 1) is None
-        short = self.state.steps < stages.most_steps(self.run.source.domain.gamma)
+        short = self.state.steps < stages.most_steps(self.run.source.domain.criterion)
         return free and short and not isinstance(self.run.backup, Minimax)
 
     def _next_stage(self, score: Score) -> None:
@@ -170,7 +184,9 @@ class ByEpisodes:
         state, close = self.state, score.within(CLOSE)
         factor = 4 if not state.stage or not score.within(ACCURATE) else 1 if close else 2
         if self._may_lengthen:
-            state.steps = min(factor * state.steps, stages.most_steps(self.run.source.domain.gamma))
+            state.steps = min(
+                factor * state.steps, stages.most_steps(self.run.source.domain.criterion)
+            )
         state.begin_stage("the policy may still improve" if close else "the claim is off")
 
     def _conclude(self, score: Score, *, endless: bool) -> Figures:
@@ -180,9 +196,15 @@ class ByEpisodes:
         """
         run, state, best = self.run, self.state, self.state.best
         assert best
-        most = check.episodes_for(run, run.n * max(0.5 / (1 - run.source.domain.gamma), 8))
-        offsets = endless and 0 < score.check.variance < most * (score.noise / 2) ** 2
+        criterion = run.source.domain.criterion
+        most = check.episodes_for(run, run.n * max(0.5 * criterion.length, 8))
+        offsets = (
+            endless
+            and criterion.discounted
+            and 0 < score.check.variance < most * (score.noise / 2) ** 2
+        )
         goal = min(2 * CLOSE * score.scale, 2 * score.statistical_error if offsets else math.inf)
+        goal = GAIN * score.scale / 3 if criterion.average else goal
         count = score.check.needs(goal, check.episodes_for(run, 0), most)
         found = self._check(best, count, state.iteration)[0]
         score.check, figures = replace(found, returns=score.check.returns), figures_of(found)
@@ -192,5 +214,8 @@ class ByEpisodes:
             state.best, shift = best.shifted(trust * found.gap), trust * found.gap
             score.check.claimed, score.check.gap = found.claimed + shift, found.gap - shift
             figures["level_error"] = math.sqrt(trust) * found.error
+        elif criterion.average and score.within(ACCURATE, 0):  # the gain is what it earns
+            doubt = max(score.noise**2, found.gap**2 - found.error**2)
+            state.best = best.shifted(found.gap * doubt / (doubt + found.error**2 + 1e-300))
         score.noise = 0.0
         return figures

@@ -16,8 +16,10 @@ from distampi.rkhs.actions import classes
 from distampi.schemes.base import Run
 from distampi.spaces import Array
 
-#: An episode is cut off where the rest has this weight, or after so many steps.
-_LEFT, _LONGEST = 0.05, 1000
+#: An episode is cut off where the rest has this weight.
+_LEFT = 0.05
+#: Episodes that are cut off with more than this weight count as if they had just this.
+_MOST_LEFT = 0.999
 _FEWEST_EPISODES, _NOTES = 128, 16384
 #: The held-out rows that may follow one another.
 _BRANCHES = 4
@@ -39,6 +41,8 @@ class Check:
     returns: Array | None = None
     #: The variance of one episode's gap.
     variance: float = 0.0
+    #: The mean weight of what was cut off.
+    left: float = 0.0
 
     @property
     def earned(self) -> float:
@@ -60,7 +64,7 @@ def standard_error(sample: Array) -> float:
 
 
 def _length(run: Run) -> int:
-    return min(episodes.horizon(run.source.domain.gamma, _LEFT), _LONGEST)
+    return run.source.domain.criterion.steps(_LEFT, run.longest)
 
 
 def episodes_for(run: Run, steps: float) -> int:
@@ -69,18 +73,21 @@ def episodes_for(run: Run, steps: float) -> int:
 
 
 def by_episodes(
-    run: Run, policy: Policy | None, count: int, *, noisy: bool, round: int = 0
+    run: Run, policy: Policy | tuple[Policy, ...] | None, count: int, *, noisy: bool, round: int = 0
 ) -> tuple[Check, Array]:
     """Also some of the states that they visited. Within a round, policies meet the same luck."""
     draw = episodes.Episodes(run.seed, count, policy, _length(run), _NOTES, round, noisy)
     played = episodes.gather(run.samples(draw))
     # Q stands in for the rest of an episode, where it is taken to be off by as much again.
-    gain = 1 / (1 - float(played.left.mean()))
+    left = float(played.left.mean())
+    gain = 1 / (1 - min(left, _MOST_LEFT))
     gaps = gain * (played.returns - played.claimed)
     claimed, gap = float(played.claimed.mean()), float(gaps.mean())
     stakes, outside = (gain * float(each.mean()) for each in (played.stakes, played.outside))
     error, returns = standard_error(gaps), played.claimed + gaps
-    return Check(claimed, gap, error, stakes, outside, returns, float(gaps.var())), played.visited
+    return Check(
+        claimed, gap, error, stakes, outside, returns, float(gaps.var()), left
+    ), played.visited
 
 
 def by_held_out(run: Run, policy: Policy, rows: Batch, starts: Array) -> Check:
@@ -107,7 +114,7 @@ def visits(
     share, total = _followers(run, policy, rows, starts, rng).mean(axis=0), np.zeros(rows.n)
     for _ in range(_length(run)):
         total, share = total + share, onward @ share
-    return total / (1 - share.sum())
+    return total / (1 - min(share.sum(), _MOST_LEFT))
 
 
 def _followers(

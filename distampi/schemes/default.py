@@ -15,6 +15,7 @@ from distampi.bellman.policy import Policy
 from distampi.data.design import Design, paired_actions
 from distampi.data.simulated import Simulated
 from distampi.data.source import Draw
+from distampi.errors import ProblemError
 from distampi.evaluation import Evaluation, Rollout
 from distampi.logs.source import Logged
 from distampi.method import Settings
@@ -39,7 +40,7 @@ class Default:
         self.run, self.state = run, state
         state.n = run.n = n = state.n or growth.first_size(run)
         self._given = run.method.evaluation or Rollout()
-        self._warm_up = stages.warm_up(n, selection.pilot_size(run.source.domain, n))
+        self._warm_up = stages.warm_up(n, selection.pilot_size(run.fitted.domain, n))
         if self._given.horizon > 1:  # as when m is chosen, long steps start from a full-size Q
             self._warm_up.append(n)
         self._judge = (ByHeldOutRows if run.source.rows else ByEpisodes)(run, state)
@@ -69,13 +70,18 @@ class Default:
 
     def iterate(self) -> Iteration:
         run, state, evaluation = self.run, self.state, self._evaluation
-        run.n = state.n
+        run.n, run.longest = state.n, state.longest or run.longest
         before, steps = state.current.policy(run), evaluation.rollout_steps
-        phase, reason, whole = self._phase, state.reason, evaluation.horizon == math.inf
+        phase, reason = self._phase, state.reason
 
         draw = self._draw(before, steps)
         regression, settings = self._regression(draw, before, evaluation)
         domain, rows = run.source.domain, regression.rows
+        if domain.criterion.total and not state.iteration and rows.discounts.all():
+            raise ProblemError(
+                f"With gamma=1, {run.source.name}'s episodes must end, but none of {rows.n:,} "
+                "steps ended one. Give a gamma below 1, a horizon, or average=True."
+            )
         limits = value_limits(domain, before, rows, regression.local, state.rewards)
         start = replace(before, limits=limits)
         if run.common and state.current.q:
@@ -83,18 +89,32 @@ class Default:
         if self._mixes and isinstance(start.q, QFunction):
             earlier = start.earlier and regression.carried(start.earlier)
             start = replace(start, q=regression.start_at(start.q), earlier=earlier)
-        policy, fit, fits = settle(regression.fit, start, rows, run.source.feasible, whole=whole)
+        policy, fit, fits = settle(
+            regression.fit,
+            start,
+            rows,
+            run.source.feasible,
+            steps=evaluation.horizon,
+            average=domain.average,
+        )
 
         state.iteration, state.count, state.reason = state.iteration + 1, state.count + 1, None
-        q, tally = policy.q, regression.samples.ledger.tally
+        q, gain, tally = policy.q, policy.gain, regression.samples.ledger.tally
         assert isinstance(q, QFunction)
         if state.count > 1 and draw.n != run.source.rows and state.current.q:
             q = regression.averaged(q, state.current.q, state.count)
-        state.current = Answer.of(replace(policy, q=q), settings)
+            if gain is not None and (earlier_gain := state.current.gain) is not None:
+                gain += (earlier_gain - gain) * (1 - 1 / state.count)
+        state.current = Answer.of(replace(policy, q=q, gain=gain), settings)
         seen = [*state.rewards, tally.lowest_reward, tally.highest_reward]
         state.rewards = [min(seen), max(seen)]
         independent = min(state.count * draw.n, run.source.population(draw.n))
-        level_error = run.level_noise(fit, independent) / (1 - float(rows.discounts.mean()))
+        leak = (
+            steps
+            if domain.average
+            else max(1 - float(rows.discounts.mean()), 1 / rows.n if domain.gamma == 1 else 0)
+        )
+        level_error = run.level_noise(fit, independent) / leak
 
         figures: dict[str, Any] = {"phase": phase, "reason": reason, "level_error": level_error}
         if state.stage < 0:
@@ -127,7 +147,7 @@ class Default:
     def _kernel(self) -> Kernel:
         """That of the last iteration."""
         run, current = self.run, self.state.current
-        first = rules.kernel(run.method.kernel, run.source.domain)
+        first = rules.kernel(run.method.kernel, run.fitted.domain)
         return current.used(run).kernel if current.settings else first
 
     @property
@@ -143,10 +163,8 @@ class Default:
             paired = paired_actions(source.simulator, n) if self._evaluation.one_pass else 1
             visited = state.visited if state.on_policy else None
             after = state.count if run.quasi_random else None
-            box = source.domain.states
-            lengths = self._kernel.lengthscales(rules.kernel_axes(source.domain))[: box.dim]
-            which = run.seed, state.iteration, n, paired
-            return Design(*which, policy, steps, visited, state.noisy, after, lengths * box.width)
+            which, lengths = (run.seed, state.iteration, n, paired), run.lengths(self._kernel)
+            return Design(*which, policy, steps, visited, state.noisy, after, lengths)
         assert isinstance(source, Logged)
         if state.stage >= 0 and not state.count:  # the check needs rows of its own
             n = min(n, source.rows - source.spare_rows)
@@ -161,11 +179,11 @@ class Default:
         archive = run.archive(state.iteration, evaluation.rollout_steps)
         regression = Regression(run, draw, policy, self._kernel, archive, state.share)
         if not (last and state.count):
-            settings = regression.choose(
+            regression.choose(
                 evaluation, first=not last, full=state.stage >= 0, on_policy=on_policy
             )
             state.share = regression.share
-            return regression, settings
+            return regression, regression.settings
         centers = getattr(getattr(policy.q, "features", None), "centers", None)
         moves = on_policy and not self._mixes
         regression.adopt(last, on_policy=on_policy, centers=None if moves else centers)

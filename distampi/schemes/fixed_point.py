@@ -31,11 +31,18 @@ class Settled(NamedTuple):
 
 
 def settle(
-    fit_to: Callable[[Policy], Fit], policy: Policy, rows: Batch, feasible: Feasible, *, whole: bool
+    fit_to: Callable[[Policy], Fit],
+    policy: Policy,
+    rows: Batch,
+    feasible: Feasible,
+    *,
+    steps: float,
+    average: bool,
 ) -> Settled:
     """Fit Q to its own targets until the way that is left is within the statistical error.
 
-    `rows` are some of the samples. With `whole`, each fit is a policy's whole value.
+    `rows` are some of the samples. `steps` is m. For the `average` reward this is relative value
+    iteration: what a fit adds to the values' mean is m times the gain, and is taken off again.
     """
     states = np.ascontiguousarray(rows.next_states[rows.discounts > 0][:_WATCHED])
     if not len(states):
@@ -43,8 +50,9 @@ def settle(
         return Settled(replace(policy, q=fit.q), fit, 1)
     assert policy.limits
     mask, kept, (low, high) = feasible(states), float(rows.discounts.mean()), policy.limits
-    ahead = 0.0 if whole else kept / (1 - kept)
-    seen, steps = [values(policy, states, mask)], []
+    whole = steps == math.inf
+    ahead = 0.0 if whole else kept / (1 - kept) if kept < 1 else REACH
+    seen, sizes = [values(policy, states, mask)], []
     for count in range(1, MOST_FITS + 1):
         fit, earlier = fit_to(policy), policy.earlier
         if isinstance(policy.backup, MirrorDescent) and isinstance(policy.q, QFunction):
@@ -55,15 +63,17 @@ def settle(
         change, middle = now - seen[-1], float(np.median(now))
         exact = bool(rows.discounts.all() and (free == now).all() and not whole)
         shift = np.clip(ahead * _shared(change, count, exact), low - middle, high - middle)
+        if average:
+            policy, shift = replace(policy, gain=float(change.mean()) / steps), -now.mean()
         policy = replace(policy, q=replace(fit.q, offset=fit.q.offset + float(shift)))
         seen.append(np.clip(free + shift, low, high))
-        steps.append(_size(change, exact))
+        sizes.append(_size(change, exact))
         rounding = 1e-7 * np.ptp(now) + 1e-10 * np.abs(now).max()
-        if steps[-1] * (1 if whole else min(ahead, REACH)) <= fit.statistical_error + rounding:
+        if sizes[-1] * (1 if whole else min(ahead, REACH)) <= fit.statistical_error + rounding:
             break
         span = max(4, math.ceil(count / 4))
         if count > span and _size(seen[-1] - seen[-1 - span], exact) < WANDERING * sum(
-            steps[-span:]
+            sizes[-span:]
         ):
             break
     return Settled(policy, fit, count)

@@ -25,17 +25,44 @@ def first_size(run: Run) -> int:
     most = run.method.n or math.inf
     if not run.seconds:
         return int(most)
-    wanted = selection.pilot_size(run.source.domain, 2**62)
+    wanted = selection.pilot_size(run.fitted.domain, 2**62)
     if run.source.rows:
         return int(most if most < 4 * FACTOR * wanted else FACTOR * wanted)
-    affordable = _FIRST_SHARE * run.seconds * run.pool.threads / run.step_seconds()
-    return int(min(most, wanted, max(2 ** int(math.log2(max(affordable, 1))), _FEWEST)))
+    return int(min(most, wanted, affordable(run)))
+
+
+def affordable(run: Run, times: float = 1) -> int:
+    """The samples that a first round can simulate so many times."""
+    steps = _FIRST_SHARE * (run.seconds or math.inf) * run.pool.threads / run.step_seconds() / times
+    return max(2 ** int(math.log2(max(steps, 1))), _FEWEST)
+
+
+def _most(run: Run) -> float:
+    room = run.pool.capacity() // (2 * capacity.row_bytes(run.fitted.domain, relabelled=True))
+    return min(run.method.n or math.inf, room) if run.seconds else run.method.n or 0
+
+
+def _enough(run: Run) -> float:
+    return ENOUGH_IF_GIVEN if run.method.seconds else ENOUGH
+
+
+def next_sweep(run: Run, seconds: float, moved: float) -> int:
+    """The samples of the sweep after one that took so long, and `moved` the claim by this share.
+
+    A sweep that is cut off is lost, so it has to fit. 0 means that more samples would not help.
+    """
+    if not run.seconds:
+        return int(_most(run))
+    if moved < _enough(run):
+        return 0
+    # The centres grow like √n, so the time may grow like n^1.5.
+    factor = min(max(0.9 * run.budget.left / seconds, 0) ** (1 / 1.5), 2 * FACTOR)
+    return int(min(factor * run.n, _most(run))) if factor > 1.25 else run.n
 
 
 def grow(run: Run, state: DefaultState) -> None:
     """A round has ended. Begin the next from its answer, unless more samples would not help."""
-    room = run.pool.capacity() // (2 * capacity.row_bytes(run.source.domain, relabelled=True))
-    most, answer = min(run.method.n or math.inf, room), state.best or state.current
+    most, answer = _most(run), state.best or state.current
     if not run.seconds or run.n >= most or _settled(run, state):
         return
     spent, left = run.seconds - run.budget.left, run.budget.left
@@ -55,9 +82,9 @@ def _settled(run: Run, state: DefaultState) -> bool:
     if not (state.earlier and score and state.status == "converged"):
         return False
     follows = state.visited is not None and score.stage > 0
-    states = state.visited[:2048] if follows else run.probes.states  # type: ignore[index]
+    states = state.visited[:2048] if follows else run.pairs.states  # type: ignore[index]
     mask = run.source.feasible(states)
     now, before = (values(each.policy(run), states, mask) for each in (answer, state.earlier))
-    enough = ENOUGH_IF_GIVEN if run.method.seconds else ENOUGH
+    scale = score.scale * (run.longest / 32 if run.source.domain.average else 1)
     unbeaten = answer.settings["n"] < run.n and not run.method.seconds
-    return unbeaten or 0 < float(np.abs(now - before).mean()) < enough * score.scale
+    return unbeaten or 0 < float(np.abs(now - before).mean()) < _enough(run) * scale

@@ -11,23 +11,39 @@ from distampi.spaces import Array, Domain
 STANDS_OUT = 5
 #: The limits allow for what noise could hide in one of so many parts of the states.
 _PARTS = 8
+#: Stands for no limit, in a form that JSON can hold.
+_NONE = 1e100
 
 
 def value_limits(
     domain: Domain, policy: Policy, rows: Batch, local: Local, seen: list[float]
 ) -> tuple[float, float]:
     """`seen` holds the lowest and the highest reward of the run so far, if there are any."""
-    horizon = 1 / (1 - domain.gamma)
+    horizon = domain.criterion.length
+    if domain.gamma == 1:
+        return _undiscounted(policy, rows)
     if domain.reward_range:
         spans = np.outer(domain.reward_range, [horizon, horizon if rows.discounts.all() else 1])
         low, high = spans.min(), spans.max()
     else:
         low, high = _by_cells(rows, local)
+        if len(rows.known):  # a cell's rows may differ in that part, whose peak none may have met
+            margin = float(np.ptp(rows.known)) * horizon
+            low, high = low - margin, high + margin
         if seen:  # a reward that these rows lack may still come three times in as many
             low += 3 / rows.n * min(0, seen[0] * horizon - low)
             high += 3 / rows.n * max(0, seen[1] * horizon - high)
     down, up = policy.bonus_range()
     return float(low + min(down, 0) * horizon), float(high + max(up, 0) * horizon)
+
+
+def _undiscounted(policy: Policy, rows: Batch) -> tuple[float, float]:
+    """If the steps that go on never cost, or never pay, the last reward bounds the total."""
+    ends, others = rows.rewards[rows.discounts == 0], rows.rewards[rows.discounts > 0]
+    if not len(ends) or policy.temperature or len(rows.known):
+        return -_NONE, _NONE
+    low = ends.min() - np.ptp(ends) / 8 if (others >= 0).all() else -_NONE
+    return float(low), float(ends.max() + np.ptp(ends) / 8 if (others <= 0).all() else _NONE)
 
 
 def _by_cells(rows: Batch, local: Local) -> tuple[float, float]:

@@ -47,10 +47,10 @@ class Literal:
     complaint = None
 
     def __init__(self, run: Run, state: LiteralState) -> None:
-        self.run, self.state, source = run, state, run.source
+        self.run, self.state, source = run, state, run.fitted
         self._guard, self._settling = Guard(**state.guard), Settling(**state.settling)
         self._settings = used = rules.completed(
-            run.method, source.domain, density=rules.peak_density(source)
+            run.method.replace(backup=run.backup), source.domain, density=rules.peak_density(source)
         )
         check_memory(used, source, run.pool.device)
         self._basis = build(used, source, run.pool, run.seed, state.precision)
@@ -65,7 +65,7 @@ class Literal:
 
     @property
     def iterations_left(self) -> int:
-        limit = 200 + math.ceil(20 / (1 - self.run.source.domain.gamma))
+        limit = 200 + math.ceil(20 * self.run.source.domain.criterion.length)
         return max((self.run.method.iterations or limit) - self.state.iteration, 0)
 
     @property
@@ -89,7 +89,9 @@ class Literal:
         # Broadcast Q_k, whose backup is the policy π_{k+1} (equation 6). The workers draw n pairs
         # from τ, follow the policy for m steps, and keep the targets (equation 7).
         draw = run.source.draw(run.seed, k, used.n, policy, steps)
-        labelling = replace(evaluation.labelling(policy), archive=run.archive(k, steps))
+        labelling = replace(
+            evaluation.labelling(policy), archive=run.archive(k, steps), hints=policy.hints
+        )
         keep = not (basis.one_pass and evaluation.one_pass)
         samples = run.samples(draw, keep=keep).labelled(labelling)
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +27,7 @@ from distampi.spaces import Array, Box
 from distampi.tuning import rules, selection
 from distampi.tuning.building import Pilot, build, spread_centers
 from distampi.tuning.capacity import check_capacity, check_memory, row_bytes
+from distampi.tuning.costs import action_count
 from distampi.tuning.selection import Prior
 
 #: The most rows that the head looks at itself.
@@ -41,6 +42,10 @@ _ALWAYS_KEPT = 2**28
 EVEN = 0.5
 #: Quasi-random samples are taken to leave at least this share of the error of independent ones.
 _LEAST_SHARE = 0.003
+#: Rows lie alike if no mean or deviation differs by this share of a deviation.
+ALIKE = 0.15
+#: The rows of a preconditioner for each centre, where there is only one fit.
+_PILOT = 8
 #: Sums of larger rewards would overflow float32.
 _LARGEST_REWARD = 1e30
 
@@ -56,6 +61,8 @@ class Regression:
     """The workers make the samples once, and give them new targets for each fit."""
 
     basis: Basis
+    prior: Prior
+    settings: Settings
 
     def __init__(
         self,
@@ -65,18 +72,24 @@ class Regression:
         kernel: Kernel,
         archive: Archive | None,
         share: float,
+        t: int | None = None,
+        *,
+        once: bool = False,
     ) -> None:
         """`policy` is that of the last Q, whose residuals give the first weights.
 
         The samples leave this `share` of the error of independent ones, until that is measured.
+        They are of the period `t`, and with `once` their targets never change.
         """
-        self.share = share
-        self._run, self._draw, self._policy, domain = run, draw, policy, run.source.domain
+        self.share, self._once, self._hints = share, once, run.source.hints.at(t)
+        self._run, self._draw, self._policy, domain = run, draw, policy, run.fitted.domain
         self._start, self._fits = policy.q, 0
         self._bytes = draw.n * row_bytes(domain, relabelled=True)
         self._kept = self._bytes <= _ALWAYS_KEPT
         self.samples = run.samples(draw, keep=self._kept)
-        first = self.samples.labelled(Labelling(policy, with_targets, archive=archive))
+        first = self.samples.labelled(
+            Labelling(policy, with_targets, archive=archive, hints=self._hints)
+        )
         if archive:
             first.sum(_count)
         blocks = first.head(_HEAD_ROWS).sum(listed)
@@ -89,44 +102,64 @@ class Regression:
             self.local.reweigh(Fitted(self.local.index, rows.targets, q(*rows[:2])))
 
     def choose(
-        self, evaluation: Evaluation, *, first: bool, full: bool, on_policy: bool
-    ) -> Settings:
-        """Choose the settings that were left out, and adopt them.
+        self,
+        evaluation: Evaluation,
+        *,
+        first: bool = False,
+        full: bool = True,
+        on_policy: bool = False,
+        prior: Prior | None = None,
+    ) -> None:
+        """Choose the settings that were left out, and adopt them. A `prior` spares the search.
 
         At `full` size the error of quasi-random rows is measured. The likelihood takes them for
         independent, so it may have missed detail that they show. A Gaussian kernel never finds
         such detail, and has to beat a rougher one.
         """
-        run, domain, jumps = self._run, self._run.source.domain, self.local.jumps
-        method = run.method.replace(n=run.n, evaluation=evaluation, quasi_random=run.quasi_random)
+        run, domain, jumps = self._run, self._run.fitted.domain, self.local.jumps
+        method = run.method.replace(
+            n=run.n, evaluation=evaluation, backup=run.backup, quasi_random=run.quasi_random
+        )
         with run.setting_up():
             # A smoother kernel rings more around a jump, and strays further where rows are few.
             smoothest = 1.5 if jumps else 2.5 if on_policy else math.inf
             rows = self.rows._replace(weights=self.local.cells.weights.take(self.local.index))
-            prior = selection.chosen(method, domain, rows, smoothest, first=first)
+            prior = prior or selection.chosen(method, domain, rows, smoothest, first=first)
         # A grid is even, and a fine one costs the head more than a few rows cost the workers.
         fine = rows.n == self._draw.n and (jumps or prior.unsure or first)
-        if (on_policy or fine) and not (method.basis or needs_grid(method)):
+        read_often = self._hints.has("afterstate") and domain.states.dim <= 2
+        if (on_policy or fine) and not (method.basis or needs_grid(method) or read_often):
             method = method.replace(basis=Nystrom())
         tune = partial(self._tuned, method, measured=full and run.quasi_random, on_policy=on_policy)
         best = tune(prior)
         if best.share < EVEN and not method.kernel and prior.kernel.smoothness == math.inf:
             rival = tune(best.prior.rougher(domain))
             if rival.risk < best.risk:
-                return rival.settings
-            self.share = best.share
-            self.adopt(best.settings, on_policy=on_policy)
-        return best.settings
+                best = rival
+            else:
+                self.share = best.share
+                self.adopt(best.settings, on_policy=on_policy)
+        self.prior, self.settings = best.prior, best.settings
+
+    def follow(self, last: "Regression") -> None:
+        """Adopt another period's settings, and its very basis if the rows lie about as there."""
+        self.prior, self.settings = last.prior, last.settings
+        moved = np.abs(_whereabouts(self.rows) - last._built_for)
+        if (moved > ALIKE * last._built_for[1] + 1e-12).any():
+            self.adopt(self.settings, on_policy=False)
+        else:
+            self._use(last.settings, last.basis, last._built_for, last._tolerance)
 
     def _tuned(self, method: AMPI, prior: Prior, *, measured: bool, on_policy: bool) -> _Tuned:
         """Adopt the prior's kernel, with λ and the basis's size revised by whole fits."""
-        source, risk = self._run.source, math.inf
+        source, risk = self._run.fitted, math.inf
         density = rules.peak_density(source)
         # Where the basis limits the error, float32 resolves all that it can show.
-        rough = self.local.jumps or on_policy or source.steerable
+        rough = self.local.jumps or on_policy or self._run.source.steerable
+        reads = self._policy.reads
 
         def completed(prior: Prior) -> Settings:
-            found = prior.settings(method, source.domain, self._draw.n, density)
+            found = prior.settings(method, source.domain, self._draw.n, density, reads)
             if rough and isinstance(found.basis, Nystrom) and not found.basis.precision:
                 return found.replace(basis=found.basis.replace(precision="float32"))
             return found
@@ -148,27 +181,34 @@ class Regression:
 
     def adopt(self, settings: Settings, *, on_policy: bool, centers: Array | None = None) -> None:
         """Build the basis. Left out, its centres follow the rows unless those are uniform."""
-        run, rows, domain = self._run, self.rows, self._run.source.domain
-        self._evaluation, count = settings.evaluation, getattr(settings.basis, "centers", None)
-        check_memory(settings, run.source, run.pool.device)
+        run, rows, domain = self._run, self.rows, self._run.fitted.domain
+        count = getattr(settings.basis, "centers", None)
+        check_memory(settings, run.fitted, run.pool.device)
         # The preconditioner ignores the weights, which only makes it cautious where they are small.
-        pairs, shared, exact = Batch(*rows[:2]), run.source.shared, False
+        pairs, shared, exact = Batch(*rows[:2]), run.fitted.shared, False
         if not isinstance(domain.actions, Box):
-            paired = self._draw.paired > 1
+            paired = self._draw.paired > 1 or domain.actions.n == 1
             if paired:  # one action has all the states
                 pairs = pairs.at(domain.actions.index(pairs.actions) == 0)
             exact = rows.n == self._draw.n and (paired or not shared)
+        if self._once and isinstance(count, int):  # a larger pilot would cost more than it saves
+            actions = 1 if shared else action_count(domain)
+            pairs, exact = pairs.at(slice(max(_PILOT * count, 2048) * actions)), False
         with run.setting_up():
-            if centers is None and isinstance(count, int) and (on_policy or not run.source.uniform):
+            if centers is None and isinstance(count, int) and (on_policy or not run.fitted.uniform):
                 states = rows.states[: CANDIDATES * count]
                 centers = spread_centers(domain.states, settings.kernel, states, count)
             if centers is not None:
                 settings = settings.replace(basis=settings.basis.replace(centers=centers))
             pilot = Pilot(pairs, shared, exact)
-            self.basis = build(settings, run.source, run.pool, run.seed, "float32", pilot)
-        self._tolerance = self.basis.tolerance
+            basis = build(settings, run.fitted, run.pool, run.seed, "float32", pilot)
+        self._use(settings, basis, _whereabouts(rows), basis.tolerance)
+
+    def _use(self, settings: Settings, basis: Basis, built_for: Array, tolerance: float) -> None:
+        run, self._evaluation = self._run, settings.evaluation
+        self.basis, self._built_for, self._tolerance = basis, built_for, tolerance
         self._narrow = getattr(settings.basis, "precision", None) == "float32"
-        check_capacity(settings, self.basis, domain, run.pool)
+        check_capacity(settings, basis, run.fitted.domain, run.pool)
         long = settings.evaluation.horizon > 1 and self._bytes <= run.pool.capacity()
         if not self._kept and (long or not self.basis.one_pass):
             self.samples, self._kept = run.samples(self._draw, keep=True), True
@@ -177,12 +217,20 @@ class Regression:
         """The next Q."""
         return self._limited(policy, self._evaluation)
 
+    def solve(self, policy: Policy) -> Fit:
+        """The fit to targets that never change. If it has weights, those are revised twice."""
+        for _ in range(3):
+            weighed, fit = self.local.jumps, self.fit(policy)
+            if not (weighed or self.local.jumps):
+                break
+        return fit
+
     def _limited(self, policy: Policy, evaluation: Evaluation) -> Fit:
         """The weights are revised after fits 1, 2, 4 and so on. m = ∞ has no targets to bound."""
         local, samples = self.local, self._labelled(evaluation.labelling(policy))
         start = self._start if isinstance(self._start, QFunction) else self._zero()
         self.basis.tolerance = self._tolerance * self._precise
-        fit = evaluation.fit(self.basis, samples, start, self._run.probes, centred=True)
+        fit = evaluation.fit(self.basis, samples, start, self._run.probes, centred=self._centred)
         fit = _scaled(fit, self._precise)
         self._start, self._fits = fit.q, self._fits + 1
         if evaluation.horizon == math.inf:
@@ -194,6 +242,15 @@ class Regression:
             local.reweigh(rows)
         return fit._replace(q=replace(fit.q, limiter=limiter))
 
+    @cached_property
+    def _centred(self) -> bool:
+        """With no constant, an action that is worth just its known reward is fitted exactly."""
+        space, rows = self._run.fitted.domain.actions, self.rows
+        if not self._once or isinstance(space, Box):
+            return True
+        taken = space.index(rows.actions)
+        return bool(np.bincount(taken, rows.targets != 0)[np.unique(taken)].all())
+
     @property
     def _precise(self) -> float:
         """The share that fits are solved to. Where the basis limits the error, less is no use."""
@@ -202,7 +259,9 @@ class Regression:
     def _labelled(self, labelling: Labelling) -> Samples:
         weighs = self.local.jumps and isinstance(self._evaluation, Rollout)
         weigh = self.local.cells.weigh if weighs else None
-        return self.samples.labelled(replace(labelling, columns=Batch._fields, weigh=weigh))
+        return self.samples.labelled(
+            replace(labelling, columns=Batch._fields, weigh=weigh, hints=self._hints)
+        )
 
     def _zero(self) -> QFunction:
         return self.basis.function(np.zeros((self.basis.actions.size, self.basis.features.size)), 0)
@@ -234,7 +293,9 @@ class Regression:
             return q
         pairs = self.rows[:2]
         targets = Batch(*pairs, targets=replace(q, limiter=None)(*pairs))
-        return self.basis.regress(self._run.samples(Fixed(targets)), q, centred=True).q
+        return replace(
+            self.basis.regress(self._run.samples(Fixed(targets)), q, centred=True).q, known=q.known
+        )
 
     def start_at(self, q: QFunction) -> QFunction:
         """Q, carried into this basis. The next fit starts there."""
@@ -250,6 +311,12 @@ class Regression:
         shift += new.offset - mean.offset
         limiter = replace(limiter, low=limiter.low + shift, high=limiter.high + shift)
         return replace(mean, limiter=limiter)
+
+
+def _whereabouts(rows: Batch) -> Array:
+    """The mean and the standard deviation of each axis."""
+    some = np.ascontiguousarray(rows.states[:4096].T)
+    return np.stack([some.mean(axis=1), some.std(axis=1)])
 
 
 def _scaled(fit: Fit, share: float) -> Fit:

@@ -3,6 +3,7 @@
 from dataclasses import fields
 from typing import Any
 
+from distampi.schemes.backward import Backward, BackwardState
 from distampi.schemes.base import Run, Scheme
 from distampi.schemes.check import Check
 from distampi.schemes.default import Default
@@ -19,7 +20,9 @@ def stored(scheme: Scheme) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    if not isinstance(value, LiteralState | DefaultState | Answer | Score | Check):
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    if not isinstance(value, LiteralState | DefaultState | BackwardState | Answer | Score | Check):
         return value
     return {name: _plain(item) for name, item in vars(value).items()}
 
@@ -32,18 +35,25 @@ def scheme_for(run: Run, checkpoint: dict[str, Any] | None) -> Scheme:
     """
     state = dict(checkpoint["state"]) if checkpoint else {}
     if run.method.literal:
-        known = state.keys() & {entry.name for entry in fields(LiteralState)}
-        return Literal(run, LiteralState(**{name: state[name] for name in known}))
+        kept = state.keys() & {entry.name for entry in fields(LiteralState)}
+        return Literal(run, LiteralState(**{name: state[name] for name in kept}))
+    known = (state.pop("scheme", None), state.pop("version", None))
+    if run.source.domain.horizon:
+        return Backward(run, BackwardState(**_revived(state) if known[1] == VERSION else {}))
     if not checkpoint:
         return Default(run, DefaultState())
-    if (state.pop("scheme", None), state.pop("version", None)) != ("default", VERSION):
+    if known != ("default", VERSION):
         start = Answer(checkpoint["q"], checkpoint["earlier"])
         return Default(run, DefaultState(state["iteration"], reason="resumed", current=start))
-    for name in ("current", "best", "earlier"):
-        state[name] = state[name] and Answer(**state[name])
-    for name in ("score", "best_score"):
-        state[name] = state[name] and Score(
-            **state[name] | {"check": Check(**state[name]["check"])}
-        )
-    state["random"] = state["random"] and Check(**state["random"])
-    return Default(run, DefaultState(**state))
+    return Default(run, DefaultState(**_revived(state)))
+
+
+def _revived(state: dict[str, Any]) -> dict[str, Any]:
+    for name, value in state.items():
+        if value and name in ("current", "best", "earlier"):
+            state[name] = [Answer(**v) for v in value] if type(value) is list else Answer(**value)
+        elif value and name in ("score", "best_score"):
+            state[name] = Score(**value | {"check": Check(**value["check"])})
+        elif value and name == "random":
+            state[name] = Check(**value)
+    return state

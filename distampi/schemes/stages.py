@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from distampi.horizon import Horizon
 from distampi.schemes.check import Check, standard_error
 
 #: Shares of the returns' scale. A claim is accurate within the first, and leaves nothing to mend
@@ -23,9 +24,9 @@ def warm_up(n: int, pilot: int) -> list[int]:
     return [pilot, pilot, *(math.ceil(n / MORE_SAMPLES**k) for k in range(count, 0, -1))]
 
 
-def most_steps(gamma: float) -> int:
+def most_steps(criterion: Horizon) -> int:
     """Longer rollouts than half the horizon add only noise."""
-    return int(np.clip(0.5 / (1 - gamma) + 1e-6, 1, MOST_STEPS))
+    return int(np.clip(0.5 * criterion.length + 1e-6, 1, MOST_STEPS))
 
 
 @dataclass

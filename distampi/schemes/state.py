@@ -26,6 +26,7 @@ class Answer:
     settings: dict[str, Any] = field(default_factory=dict)
     #: On a log with rarely tried actions, those that the policy may take in each region.
     allowed: Array | None = None
+    gain: float | None = None
 
     @staticmethod
     def of(policy: Policy, used: Settings) -> "Answer":
@@ -33,20 +34,22 @@ class Answer:
         chosen = {"n", "quasi_random", "evaluation", "kernel", "ridge", "basis"}
         settings = used.model_dump(mode="json", include=chosen, exclude_none=True)
         allowed = policy.support.allowed.astype(np.uint8) if policy.support else None
-        return Answer(policy.q, policy.earlier, policy.limits, settings, allowed)
+        return Answer(policy.q, policy.earlier, policy.limits, settings, allowed, policy.gain)
 
     def shifted(self, shift: float) -> "Answer":
-        """With a constant added to Q, and room for that in the limits."""
+        """With a constant added to Q, and room for that in the limits; or to the gain."""
+        if self.gain is not None:
+            return replace(self, gain=self.gain + shift)
         assert self.q
         assert self.limits
         low, high = self.limits
         q = replace(self.q, offset=self.q.offset + shift)
         return replace(self, q=q, limits=(low + min(shift, 0), high + max(shift, 0)))
 
-    def policy(self, run: Run) -> Policy:
-        q = self.q or run.initial_q(zero_q(run.method, run.source.domain))
+    def policy(self, run: Run, t: int | None = None) -> Policy:
+        q = self.q or run.initial_q(zero_q(run.method, run.fitted.domain))
         limits = self.limits and (self.limits[0], self.limits[1])  # a checkpoint has a list
-        policy = replace(run.policy(q, self.earlier), limits=limits)
+        policy = replace(run.policy(q, self.earlier, t), limits=limits, gain=self.gain)
         if not (common := run.common):
             return policy
         allowed = common.allowed if self.allowed is None else self.allowed.astype(bool)
@@ -81,8 +84,9 @@ class DefaultState:
     earlier: Answer | None = None
     #: Whether the stage has gained on those before it.
     gained: bool = False
-    #: The episodes of each check, and the return of random actions.
+    #: The episodes of each check, their most steps, and the return of random actions.
     episodes: int = 0
+    longest: int = 0
     random: Check | None = None
     #: Whether samples follow the policy, and states that it visited: half of them under the last.
     follows: bool = False

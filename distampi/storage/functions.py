@@ -65,6 +65,7 @@ def describe(q: QFunction) -> dict[str, Any]:
     ]
     return {
         "offset": q.offset,
+        "known": q.known,
         "weights": q.weights,
         "states": states | {"box": features.box.model_dump(mode="json")},
         "actions": {"space": actions.space.model_dump(mode="json"), "axes": axes},
@@ -97,4 +98,6 @@ def restore(stored: dict[str, Any]) -> QFunction:
     if stored["weights"].shape != (actions.size, features.size):  # the loops check no bounds
         raise StorageError("The stored weights do not match their basis.")
     limiter = stored.get("limiter") and _limiter(stored["limiter"], features.box, space)
-    return QFunction(features, actions, stored["weights"], stored["offset"], limiter)
+    return QFunction(
+        features, actions, stored["weights"], stored["offset"], limiter, stored.get("known", 1.0)
+    )

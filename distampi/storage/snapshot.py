@@ -23,7 +23,7 @@ from distampi.rkhs.function import QFunction
 from distampi.spaces import Array, Domain
 from distampi.storage import functions
 
-MANIFEST, FORMAT, VERSION = "solution.json", "distampi-solution", 3
+MANIFEST, FORMAT, VERSION = "solution.json", "distampi-solution", 4
 _OUR_FILE = re.compile(r"(arrays|history)-[0-9a-f]{16}\.arrow")
 
 

@@ -18,7 +18,6 @@ from distampi.bellman import rollouts
 from distampi.bellman.backups import Backup, Greedy, Minimax, MirrorDescent
 from distampi.bellman.policy import Policy, draw
 from distampi.bellman.rollouts import consult
-from distampi.data.episodes import horizon
 from distampi.data.source import generator
 from distampi.problems.protocol import Simulator
 from distampi.rkhs.function import GivenQ
@@ -123,7 +122,7 @@ class Operators:
                     simulator.feasible(states),
                     lambda choice: (
                         choice.actions(draw(choice.decision.probs, rng)),
-                        choice.expected_features(),
+                        choice.expected_features(self._q.actions),
                         choice.decision.bonus,
                     ),
                 )
@@ -132,7 +131,9 @@ class Operators:
         return total
 
     def _length(self, steps: float) -> int:
-        return int(steps) if steps < math.inf else horizon(self._simulator.domain.gamma, _TAIL)
+        return (
+            int(steps) if steps < math.inf else self._simulator.domain.criterion.steps(_TAIL, 10**9)
+        )
 
     def _search(self, gaps: Array, policy: Policy, steps: float, bonus: bool) -> Estimate:
         """The largest |gaps − ((T_π)ᵐQ − Q*)|: a pilot, and then successive halving.

@@ -93,6 +93,8 @@ def plan(problem: Any, method: AMPI, study: Study, first_seed: int = 0) -> list[
             built, name = problems[which]
             domain = Simulator(built).domain
             check_supported(own, domain)
+            if not domain.criterion.discounted or Simulator(built).hints:
+                raise SettingsError("A study takes only discounted problems that have no hints.")
             own = scaling.following(own, domain, study.margin)
             settled.append((labels, built, name, own, _trial(built, own)))
         except SettingsError as error:

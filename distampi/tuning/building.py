@@ -8,7 +8,7 @@ import numpy as np
 
 from distampi.batch import Batch
 from distampi.compiling import INT, compiled, reads
-from distampi.data.source import Fixed, Source, generator
+from distampi.data.source import Fixed, Law, generator
 from distampi.errors import SettingsError
 from distampi.method import AMPI, Settings
 from distampi.rkhs import devices
@@ -86,10 +86,11 @@ def spread_centers(box: Box, kernel: Kernel, states: Array, count: int) -> Array
     return states[picked[: len(set(picked))]]  # it repeats itself once every state is picked
 
 
-def _centers(spec: Nystrom, kernel: Kernel, source: Source, seed: int) -> Array:
+def _centers(spec: Nystrom, kernel: Kernel, source: Law, seed: int) -> Array:
     if isinstance(spec.centers, int):
         if source.uniform:
-            return source.pilot(spec.centers, generator(seed, "centers")).states
+            states = source.pilot(spec.centers, generator(seed, "centers")).states
+            return np.unique(states, axis=0) if source.domain.states.whole else states
         candidates = (32 if source.rows else 8) * spec.centers
         states = source.pilot(candidates, generator(seed, "centers")).states
         return spread_centers(source.domain.states, kernel, states, spec.centers)
@@ -102,7 +103,7 @@ def _centers(spec: Nystrom, kernel: Kernel, source: Source, seed: int) -> Array:
     return centers
 
 
-def _freedom(source: Source, features: KernelFeatures, ridge: float) -> float:
+def _freedom(source: Law, features: KernelFeatures, ridge: float) -> float:
     """The degrees of freedom of a regression on a few states. With more it has somewhat more."""
     states = source.pilot(_FEW, generator(0, "freedom")).states
     spectrum = np.linalg.eigvalsh(replace(features.widened(), centers=states).matrix(states))
@@ -110,7 +111,7 @@ def _freedom(source: Source, features: KernelFeatures, ridge: float) -> float:
 
 
 def pilot_rows(
-    source: Source, features: KernelFeatures, actions: ActionFeatures, ridge: float, n: int
+    source: Law, features: KernelFeatures, actions: ActionFeatures, ridge: float, n: int
 ) -> int:
     """The size of the preconditioner's sample, for fits to n samples."""
     size = features.size
@@ -135,7 +136,7 @@ class Pilot(NamedTuple):
 
 def build(
     method: Settings,
-    source: Source,
+    source: Law,
     pool: Pool,
     seed: int,
     precision: Precision,

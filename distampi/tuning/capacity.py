@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from distampi import machine
-from distampi.data.source import Source
+from distampi.data.source import Law
 from distampi.errors import TooLargeError
 from distampi.evaluation import Falkon
 from distampi.evaluation.fixed_point import DEPTH
@@ -39,7 +39,7 @@ def _check_grid(spec: Grid, domain: Domain) -> None:
         )
 
 
-def check_memory(method: Settings, source: Source, device: devices.Device | None = None) -> None:
+def check_memory(method: Settings, source: Law, device: devices.Device | None = None) -> None:
     """Refuse a basis that the head cannot hold. It is quick, so it runs before all else."""
     spec, domain = method.basis, source.domain
     if isinstance(spec, Grid):

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from distampi.data.source import Source, generator
+from distampi.data.source import Law, generator
 from distampi.errors import SettingsError
 from distampi.evaluation import Evaluation, Rollout
 from distampi.method import AMPI, PaperRidge, Settings, grid_obstacle, needs_grid
@@ -56,7 +56,7 @@ def ridge(method: AMPI, domain: Domain, nu: float, n: int) -> float:
         return method.ridge
     # The fixed point of m = ∞ feels a penalty up to 1/(1 − γ)² times as much as one fit does.
     policy_iteration = evaluation(method.evaluation).horizon == math.inf
-    return 0.1 / n * ((1 - domain.gamma) if policy_iteration else 1)
+    return 0.1 / n * (1 / domain.criterion.length if policy_iteration else 1)
 
 
 def centers(domain: Domain, n: int) -> int:
@@ -69,7 +69,7 @@ def centers(domain: Domain, n: int) -> int:
 def nystrom(given: Nystrom, domain: Domain, n: int, size: int, *, literal: bool) -> Nystrom:
     chosen = given if given.centers else given.replace(centers=size)
     if isinstance(domain.actions, Box) and not chosen.action_centers:
-        chosen = chosen.replace(action_centers={1: 12, 2: 7, 3: 5}[domain.actions.dim])
+        chosen = chosen.replace(action_centers={1: 12, 2: 7, 3: 5}[domain.actions.quantity.dim])
     small = literal and n * chosen.count <= _SMALL_PASS
     if small and not chosen.precision:
         chosen = chosen.replace(precision="float64")
@@ -79,7 +79,7 @@ def nystrom(given: Nystrom, domain: Domain, n: int, size: int, *, literal: bool)
     return chosen
 
 
-def peak_density(source: Source) -> float:
+def peak_density(source: Law) -> float:
     """The highest density of τ, relative to uniform pairs. A fit is that much sharper there."""
     domain = source.domain
     if (source.uniform and source.shared) or domain.states.dim > MOST_AXES:
@@ -103,11 +103,17 @@ def grid(given: Grid, domain: Domain, kernel: Kernel, ridge: float, n: int, dens
 
 
 def completed(
-    method: AMPI, domain: Domain, n: int | None = None, size: int | None = None, density: float = 1
+    method: AMPI,
+    domain: Domain,
+    n: int | None = None,
+    size: int | None = None,
+    density: float = 1,
+    reads: int = 1,
 ) -> Settings:
     """The method with every setting of the regression filled in. The faster basis is chosen.
 
     It is for fits to `n` samples, for which `size` centres would do, from a τ of this peak density.
+    Q is read at so many points for each target, where there is an afterstate.
     """
     method = method if method.n else method.replace(n=_SOME)
     n, given, chosen = n or method.n or _SOME, method.basis, kernel(method.kernel, domain)
@@ -126,7 +132,10 @@ def completed(
             regular = regular.replace(tolerance=_GRID_TOLERANCE if method.literal else _TOLERANCE)
         regular = grid(regular, domain, chosen, penalty, n, density)
         fits = costs.grid_bytes(regular, domain) < costs.AUTOMATIC_GRID_BYTES
-        faster = costs.grid_seconds(regular, domain, n) < costs.nystrom_seconds(basis, domain, n)
+        rows = n * max(1, reads // 4)
+        faster = costs.grid_seconds(regular, domain, rows) < costs.nystrom_seconds(
+            basis, domain, rows
+        )
         if given or needs_grid(method) or (fits and faster):
             basis = regular
     parts = {"evaluation": evaluation(method.evaluation), "kernel": chosen, "basis": basis}

@@ -45,13 +45,14 @@ class Search:
     def __init__(self, domain: Domain, sample: Batch) -> None:
         box, actions = domain.states, domain.actions
         if isinstance(actions, Box):
-            wraps = np.concatenate([box.wraps, actions.wraps])
-            self._box = Box(box.low + actions.low, box.high + actions.high, wraps)
+            self._box = Box.of_axes(box.axes + actions.axes)
             self._points = np.hstack([sample.states, sample.actions])
             self._groups = [np.arange(sample.n)]
         else:
             self._box, self._points, index = box, sample.states, actions.index(sample.actions)
-            counts = np.bincount(index)
+            counts, targets = np.bincount(index), sample.targets
+            if len(targets) and (varies := np.bincount(index, targets != 0) > 0).any():
+                counts *= varies  # an action that is worth just its known reward shows no kernel
             common = np.argsort(-counts, kind="stable")[
                 : min(_MOST_GROUPS, np.count_nonzero(counts))
             ]

@@ -2,8 +2,10 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+from pydantic import TypeAdapter
 
 from distampi.batch import Batch
 from distampi.method import AMPI, Settings, needs_grid
@@ -42,6 +44,15 @@ class Prior:
     at_ridge: float
     #: Whether the search's few centres were used up, so that it took detail for noise.
     unsure: bool = False
+    #: Whether the targets showed anything to search by.
+    searched: bool = True
+
+    def plain(self) -> dict[str, Any]:
+        return vars(self) | {"kernel": self.kernel.model_dump(mode="json")}
+
+    @staticmethod
+    def of(plain: dict[str, Any]) -> "Prior":
+        return replace(Prior(**plain), kernel=TypeAdapter(Kernel).validate_python(plain["kernel"]))
 
     def revised(self, basis: Basis, fit: Fit) -> "Prior":
         """MacKay's (1992) update, from a fit with more rows and centres than the search has."""
@@ -59,7 +70,9 @@ class Prior:
         lengths = self.kernel.lengthscales(rules.kernel_axes(domain))
         return replace(self, kernel=scaled(Matern(nu=2.5), lengths / 0.6))
 
-    def settings(self, method: AMPI, domain: Domain, n: int, density: float) -> Settings:
+    def settings(
+        self, method: AMPI, domain: Domain, n: int, density: float, reads: int
+    ) -> Settings:
         """For fits to n samples each, from a τ of this peak density."""
         kernel, dim, count = self.kernel, domain.states.dim, action_count(domain)
         ridge = max(self.ratio / (n * POOLED), _LEAST_RIDGE)
@@ -77,7 +90,9 @@ class Prior:
             rules.MOST_CENTERS,
         )
         size = int(max(2, min(_SPARE * self.freedom * growth + 32, most)))
-        return rules.completed(method.replace(kernel=kernel, ridge=ridge), domain, n, size, density)
+        return rules.completed(
+            method.replace(kernel=kernel, ridge=ridge), domain, n, size, density, reads
+        )
 
 
 def chosen(method: AMPI, domain: Domain, rows: Batch, smoothest: float, *, first: bool) -> Prior:
@@ -94,7 +109,7 @@ def chosen(method: AMPI, domain: Domain, rows: Batch, smoothest: float, *, first
         low, high = np.quantile(targets, [0.25, 0.75])
         targets = np.where(pilot.weights < 1, np.maximum(targets, low - 3 * (high - low)), targets)
     if first or pilot.n < 32 or np.ptp(targets) <= 1e-13 * np.abs(targets).max():
-        return Prior(start, POOLED * 0.01, 100, 0.01 / pilot.n)
+        return Prior(start, POOLED * 0.01, 100, 0.01 / pilot.n, searched=False)
     orders = [nu for nu in CLOSED_FORMS if free and nu <= min(smoothest, 50 if given else math.inf)]
     nearest = start
     if needs_grid(method):  # the search has only the closed forms, and borrows the nearest

@@ -1,0 +1,52 @@
+"""The criss-cross network of queues."""
+
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+from pydantic import PositiveFloat, PositiveInt
+
+from distampi.spaces import Array, Box, Discrete, Domain
+from distampi.spec import Spec
+
+#: What happens to the three queues: an arrival at the first or the third, a service of the second,
+#: and one of the first or the third.
+_EVENTS = np.array([[1.0, 0, 0], [0, 0, 1], [0, -1, 0], [-1, 1, 0], [0, 0, -1]])
+
+
+class CrissCross(Spec):
+    """As in Dai and Gluzman (2022). The mean number of jobs is to be least.
+
+    Jobs of classes 1 and 3 each arrive at the rate `arrivals`, and share a server of rate 2. Action
+    0 gives it to class 1, whose jobs go on to a second server of rate 1. A step is one event of the
+    uniformised chain. A queue that holds `room` jobs takes no more.
+    """
+
+    kind: Literal["criss_cross"] = "criss_cross"
+    arrivals: PositiveFloat = 0.6
+    room: PositiveInt = 30
+
+    @cached_property
+    def domain(self) -> Domain:
+        queues = Box([0] * 3, [self.room] * 3, integer=[0, 1, 2])
+        return Domain(queues, Discrete(2, names=["class 1", "class 3"]), average=True)
+
+    def initial_states(self, n: int, rng: np.random.Generator) -> Array:
+        return np.zeros((n, 3))
+
+    def step(
+        self, states: Array, actions: Array, rng: np.random.Generator
+    ) -> tuple[Array, Array, Array]:
+        ends = np.cumsum([self.arrivals, self.arrivals, 1])
+        event = np.searchsorted(ends, (ends[-1] + 2) * rng.random(len(states)))
+        following = states + _EVENTS[event + (event == 3) * actions]
+        blocked = ((following < 0) | (following > self.room)) @ np.ones(3, bool)
+        following[blocked] = states[blocked]
+        return following, self.known_reward(states, actions), np.zeros(len(states), bool)
+
+    def known_reward(self, states: Array, actions: Array) -> Array:
+        return -states @ np.ones(3)
+
+    def features(self, states: Array) -> Array:
+        """A job more matters most where there are few."""
+        return np.sqrt(states)
