@@ -7,8 +7,11 @@ import numpy as np
 from distampi.batch import ABSENT, Batch
 from distampi.logs import order
 from distampi.logs.cells import first
-from distampi.logs.rows import PART, Decoder, Rows
+from distampi.logs.rows import Decoder, Rows
 from distampi.spaces import Array
+
+#: The most environments whose interleaved rows are followed from one chunk to the next.
+_ENVIRONMENTS = 2**14
 
 
 class Habits(NamedTuple):
@@ -26,10 +29,9 @@ class Habits(NamedTuple):
 
 class Linked(NamedTuple):
     batch: Batch
-    #: The first states of episodes, the steps left out, and the rows that follow from another.
+    #: The first states of episodes, and the steps left out.
     starts: Array
     dropped: int
-    chained: int
 
 
 def _ahead(flags: Array) -> Array:
@@ -64,10 +66,20 @@ def predecessors(rows: Rows, scattered: bool) -> Array:
     return found
 
 
+def context(rows: Rows, habits: Habits) -> Rows:
+    """Those of these rows that `link` needs to see before the rows that come next."""
+    at = np.arange(max(rows.n - 2, 0), rows.n)
+    if habits.scattered and habits.autoreset == "next_step":  # endings whose false step is to come
+        ends = np.flatnonzero(rows.flagged)
+        waiting = ends[~np.isin(keys(rows.next_states[ends]), keys(rows.states))]
+        at = np.union1d(waiting[-_ENVIRONMENTS:], at)
+    return rows.at(at)
+
+
 def link(rows: Rows, own: slice, habits: Habits, decoder: Decoder) -> Linked:
-    """The transitions of the `own` rows. The two before them and the one after are context."""
+    """The transitions of the `own` rows, which stand between their `context` and the next row."""
     find = _given if decoder.layout.next_state else _successors
-    following, terminated, skipped, unfinished, begins, chained = find(rows, own, habits, decoder)
+    following, terminated, skipped, unfinished, begins = find(rows, own, habits, decoder)
     if habits.autoreset == "same_step":  # what follows a time limit is the reset's doing
         unfinished = unfinished | (rows.truncated & ~terminated)
     if decoder.settings.unfinished == "refuse" and (row := _first(unfinished, own)) is not None:
@@ -78,7 +90,7 @@ def link(rows: Rows, own: slice, habits: Habits, decoder: Decoder) -> Linked:
         kept = np.flatnonzero(~out)
         batch = Batch(*(column.take(kept, axis=0) for column in batch[:5]))
     starts = rows.states[own].compress((begins & ~skipped & ~unfinished)[own], axis=0)
-    return Linked(batch, starts, int(unfinished[own].sum()), int(chained[own].sum()))
+    return Linked(batch, starts, int(unfinished[own].sum()))
 
 
 def _first(mask: Array, own: slice) -> int | None:
@@ -103,11 +115,8 @@ def _why_unfinished(rows: Rows, row: int, habits: Habits) -> str:
 
 def _given(rows: Rows, own: slice, habits: Habits, decoder: Decoder) -> tuple[Array, ...]:
     """Rows that hold their next states, which those that end an episode need not."""
-    following, flagged, before = (
-        rows.next_states,
-        rows.flagged,
-        predecessors(rows, habits.scattered),
-    )
+    following, flagged = rows.next_states, rows.flagged
+    before = predecessors(rows, habits.scattered)
     if (empty := np.isnan(following[:, 0])).any():
         following = np.where(empty[:, None], rows.states, following)
     chained, false = before >= 0, np.zeros(rows.n, bool)
@@ -126,7 +135,7 @@ def _given(rows: Rows, own: slice, habits: Habits, decoder: Decoder) -> tuple[Ar
         else:
             firsts = ~_behind(rows.together) | _behind(ended)
         begins = firsts | (chained & begins)
-    return following, rows.terminated, false, empty & ~rows.terminated, begins, chained
+    return following, rows.terminated, false, empty & ~rows.terminated, begins
 
 
 def _successors(rows: Rows, own: slice, habits: Habits, decoder: Decoder) -> tuple[Array, ...]:
@@ -140,7 +149,7 @@ def _successors(rows: Rows, own: slice, habits: Habits, decoder: Decoder) -> tup
     stray = blank & ~_behind(closed)
     if len(rows.episodes):
         # Each file may count its episodes from the start.
-        resumed = ends & same & (np.diff(rows.places // PART, append=0) == 0)
+        resumed = ends & same & rows.same_part
         stray |= resumed & blank & ~(flagged | _behind(flagged))
         if not habits.resumes and (row := _first(resumed & ~stray, own)) is not None:
             raise decoder.fault(
@@ -164,4 +173,4 @@ def _successors(rows: Rows, own: slice, habits: Habits, decoder: Decoder) -> tup
     following = np.concatenate([rows.states[1:], rows.states[-1:]])
     following[lost] = rows.states[lost]  # nothing follows, and if it is kept its discount is 0
     terminated = rows.terminated | (closed & _ahead(rows.terminated) & ~lost)
-    return following, terminated, closing, lost & ~closing & ~terminated, ~_behind(~ends), ~ends
+    return following, terminated, closing, lost & ~closing & ~terminated, ~_behind(~ends)

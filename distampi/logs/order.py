@@ -37,7 +37,7 @@ def episode_numbers(rows: Rows) -> Array:
 
 def last_rows(rows: Rows) -> Array:
     """The rows after which the episode's name or the file changes."""
-    return np.flatnonzero(~rows.together | (np.diff(rows.places // PART, append=0) != 0))
+    return np.flatnonzero(~(rows.together & rows.same_part))
 
 
 def comeback(lasts: Rows, timed: bool) -> int | None:

@@ -122,6 +122,7 @@ class File(Part):
     def __init__(self, place: Folder) -> None:
         self.place, self.name = place, str(place)
         self.metadata: dict[bytes, bytes] = {}
+        self.opened = self.stamp()
 
     def stamp(self) -> tuple[int, int]:
         """Its size and time now."""

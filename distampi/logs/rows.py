@@ -1,6 +1,6 @@
 """A log's rows as checked arrays, with a place in the log for every fault."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -54,18 +54,27 @@ class Rows(NamedTuple):
         same[:-1] = self.episodes[1:] == self.episodes[:-1] if len(self.episodes) else True
         return same
 
+    @property
+    def same_part(self) -> Array:
+        """For each row, whether the next one is in the same file."""
+        return np.append((self.places[1:] ^ self.places[:-1]) < PART, False)
+
     def at(self, rows: Array | slice) -> "Rows":
         return Rows(*(column[rows] if len(column) else ABSENT for column in self))
 
     @staticmethod
-    def join(chunks: Sequence["Rows"]) -> "Rows":
+    def join(chunks: Iterable["Rows"]) -> "Rows":
         """Always a copy. One column stands for several, as where a chunk has no actions."""
 
         def joined(*parts: Array) -> Array:
-            widest = max(part.shape[1:] for part in parts)
-            return np.concatenate([np.broadcast_to(part, (len(part), *widest)) for part in parts])
+            if len(shapes := {part.shape[1:] for part in parts}) > 1:
+                parts = tuple(np.broadcast_to(part, (len(part), *max(shapes))) for part in parts)
+            return np.concatenate(parts)
 
-        return Rows(*map(joined, *chunks))
+        return Rows(*map(joined, *(rows for rows in chunks if rows.n)))
+
+
+NO_ROWS = Rows(*[ABSENT] * len(Rows._fields))
 
 
 class Decoder:
@@ -75,15 +84,27 @@ class Decoder:
         self.parts, self.settings, self.coder = parts, settings, actions.Coder(settings)
         self.layouts = lay_out_all(parts, settings)
         self.layout, self._widths = self.layouts[0], {"reward": 1}
+        #: The spans that have been read, each under the place of its first row.
+        self.spans: dict[int, Any] = {}
 
     def fault(self, place: int, fault: str, role: str | None = None) -> LogError:
         index, row = divmod(int(place), PART)
         column = f", column {getattr(self.layouts[index], role)[0]!r}" if role else ":"
         return LogError(f"{self.parts[index].where(row)}{column} {fault}")
 
-    def rows(self, place: int, span: Any) -> Iterator[Rows]:
-        """Those of one span of a part, from the place of its first."""
-        for batch in self.parts[place // PART].batches(span, self.layouts[place // PART].names):
+    def all_rows(self) -> Iterator[Rows]:
+        for index, part in enumerate(self.parts):
+            place = index * PART
+            for span in part.spans:
+                self.spans[place] = span
+                for rows in self.rows(place):
+                    place += rows.n
+                    yield rows
+
+    def rows(self, place: int) -> Iterator[Rows]:
+        """Those of the span that begins at this place."""
+        index = place // PART
+        for batch in self.parts[index].batches(self.spans[place], self.layouts[index].names):
             yield self._decode(batch, place)
             place += len(batch)
 

@@ -4,18 +4,17 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from itertools import chain, pairwise
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from distampi.batch import Batch
 from distampi.errors import LogError, StorageError
 from distampi.logs.delimited import Csv
-from distampi.logs.episodes import Habits, link
+from distampi.logs.episodes import Habits, context, link
 from distampi.logs.parts import File
-from distampi.logs.rows import PART, Decoder, Rows
+from distampi.logs.rows import NO_ROWS, PART, Decoder, Rows
 from distampi.logs.survey import Sums, summed
 from distampi.spaces import Array
 
@@ -23,81 +22,75 @@ from distampi.spaces import Array
 SHARD = 2**20
 
 
-@dataclass
-class Piece:
-    """A span of a file, with what is needed to link its rows alone and to check them."""
+class Cut(NamedTuple):
+    """Where a span of a file begins, or the log ends. A piece is what lies between two cuts."""
 
-    place: int
-    span: Any
-    stamp: tuple[int, int]
-    #: The rows before its first, and the row after its last.
-    context: tuple[list[Rows], list[Rows]]
-    #: The checksums of the log before it and through it.
-    sums: tuple[Sums, Sums]
-    n: int = 0
+    #: The count and the checksums of the transitions before it.
+    n: int
+    sums: Sums
+    #: The rows on either side that are needed to link a piece alone.
+    before: Rows = NO_ROWS
+    after: Rows = NO_ROWS
 
 
 def windows(
-    chunks: Iterable[Rows], before: list[Rows], after: list[Rows]
+    chunks: Iterable[Rows], habits: Habits, before: Rows = NO_ROWS, after: Rows = NO_ROWS
 ) -> Iterator[tuple[Rows, slice]]:
     """Each chunk among its neighbouring rows, and where it lies among them."""
-    for rows, following in pairwise(chain(chunks, after or [None])):
-        assert rows is not None
-        window = Rows.join([*before, rows, *([following.at(slice(1))] if following else [])])
-        own = slice(start := sum(part.n for part in before), start + rows.n)
-        yield window, own
-        before = [window.at(slice(max(own.stop - 2, 0), own.stop))]
+    for rows, following in pairwise(chain(chunks, [after])):
+        window = Rows.join([before, rows, following.at(slice(1))])
+        yield window, slice(before.n, stop := before.n + rows.n)
+        before = context(window.at(slice(stop)), habits)
 
 
 class Streamed:
-    """Serves rows to any number of threads.
+    """Serves shards to any number of threads.
 
     A piece that is slow to read, or larger than a shard, is decoded once into a temporary file.
     """
 
-    def __init__(self, pieces: list[Piece], habits: Habits, decoder: Decoder) -> None:
-        self.pieces, self.habits, self.decoder = pieces, habits, decoder
-        self.edges = np.cumsum([0, *(piece.n for piece in pieces)])
-        self._lock, self._cache = threading.Lock(), dict[int, list[tuple[int, int]]]()
+    def __init__(self, cuts: list[Cut], habits: Habits, decoder: Decoder) -> None:
+        self.cuts, self.habits, self.decoder = cuts, habits, decoder
+        self.edges = np.array([cut.n for cut in cuts])
+        #: For each piece in the file: the position of each batch, under the rows that it holds.
+        self._cache = dict[int, dict[range, int]]()
+        self._lock = threading.Lock()
         self._file: IO[bytes] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Streamed, (self.pieces, self.habits, self.decoder)
+        return Streamed, (self.cuts, self.habits, self.decoder)
 
     def bounds(self) -> Array:
-        """Where shards begin and end. They keep to the pieces' bounds."""
+        """Where shards begin and end. Each is whole pieces, or a part of one large piece."""
         bounds, most = [0], min(SHARD, self.edges[-1] // 32)
-        for start, stop in pairwise(self.edges.tolist()):
-            if stop - bounds[-1] > most and start > bounds[-1]:
+        for start, stop in pairwise(np.unique(self.edges).tolist()):
+            if stop - bounds[-1] > most:
                 bounds.append(start)
             if (count := -(-(stop - start) // SHARD)) > 1:
                 bounds += [start + (stop - start) * (i + 1) // count for i in range(count)]
         return np.unique([*bounds, self.edges[-1]])
 
-    def at(self, rows: slice) -> Batch:
-        begin = int(np.searchsorted(self.edges, rows.start, "right")) - 1
-        found = [
-            batch.at(slice(max(0, rows.start - start), rows.stop - start))
-            for index in range(begin, int(np.searchsorted(self.edges, rows.stop)))
-            for start, batch in self._batches(index, rows)
-        ]
-        return Batch(*map(np.concatenate, zip(*found, strict=True)))
+    def at(self, shard: slice) -> Batch:
+        begin = int(np.searchsorted(self.edges, shard.start, "right")) - 1
+        pieces = range(begin, int(np.searchsorted(self.edges, shard.stop)))
+        return Batch.joined(batch for piece in pieces for batch in self._batches(piece, shard))
 
-    def _batches(self, index: int, rows: slice) -> list[tuple[int, Batch]]:
-        """Those of a piece that hold some of these rows, each with the number of its first."""
-        piece = self.pieces[index]
-        if piece.n <= SHARD and not isinstance(self.decoder.parts[piece.place // PART], Csv):
-            return list(self._decode(index))
+    def _batches(self, piece: int, shard: slice) -> Iterator[Batch]:
+        """What a piece holds of a shard."""
+        file = self.decoder.parts[self.cuts[piece].after.places[0] // PART]
+        assert isinstance(file, File)
+        decoded = self._decode(piece, file)
+        if self.edges[piece + 1] - self.edges[piece] <= SHARD and not isinstance(file, Csv):
+            yield from (batch for _, batch in decoded)
+            return
         with self._lock:
-            if index not in self._cache:
-                self._cache[index] = [(i, self._write(batch)) for i, batch in self._decode(index)]
-            assert self._file is not None
-            found, held = [], [*self._cache[index], (self.edges[index + 1], 0)]
-            for (start, position), (stop, _) in pairwise(held):
-                if start < rows.stop and rows.start < stop:
+            if piece not in self._cache:
+                self._cache[piece] = {rows: self._write(batch) for rows, batch in decoded}
+            for rows, position in self._cache[piece].items():
+                if self._file and rows.start < shard.stop and shard.start < rows.stop:
                     self._file.seek(position)
-                    found.append((start, Batch(*(np.load(self._file) for _ in range(5)))))
-            return found
+                    batch = Batch(*(np.load(self._file) for _ in range(5)))
+                    yield batch.at(slice(max(0, shard.start - rows.start), shard.stop - rows.start))
 
     def _write(self, batch: Batch) -> int:
         try:
@@ -114,27 +107,24 @@ class Streamed:
             ) from error
         return position
 
-    def _decode(self, index: int) -> Iterator[tuple[int, Batch]]:
+    def _decode(self, piece: int, file: File) -> Iterator[tuple[range, Batch]]:
         """They can be trusted once the iterator ends. A file whose time has moved is checked."""
-        piece, start = self.pieces[index], int(self.edges[index])
-        file, sums = self.decoder.parts[piece.place // PART], piece.sums[0]
-        assert isinstance(file, File)
+        (n, sums, before, first), end = self.cuts[piece : piece + 2]
         changed = LogError(
             f"{file} has changed since it was first read. Leave a log as it is while it is in "
             "use, and call read_transitions again."
         )
-        if (stamp := file.stamp())[0] != piece.stamp[0]:
+        if (stamp := file.stamp())[0] != file.opened[0]:
             raise changed
         try:
-            for window in windows(self.decoder.rows(piece.place, piece.span), *piece.context):
-                if (batch := link(*window, self.habits, self.decoder).batch).n:
-                    sums = piece.sums[1] if stamp == piece.stamp else summed(sums, batch)
-                    yield start, batch
-                    start += batch.n
+            chunks = self.decoder.rows(int(first.places[0]))
+            for rows, own in windows(chunks, self.habits, before, end.after):
+                if (batch := link(rows, own, self.habits, self.decoder).batch).n:
+                    sums = end.sums if stamp == file.opened else summed(sums, batch)
+                    yield range(n, n := n + batch.n), batch
         except (LogError, KeyError) as error:  # the scan found no fault, and every column
             if isinstance(error.__cause__, OSError):  # it may be the network's doing
                 raise
             raise changed from error
-        if (sums, start, stamp) != (piece.sums[1], self.edges[index + 1], file.stamp()):
+        if (n, sums, stamp) != (end.n, end.sums, file.stamp()):
             raise changed
-        piece.stamp = stamp

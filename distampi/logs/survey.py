@@ -9,7 +9,9 @@ from distampi.batch import Batch
 from distampi.data.source import generator
 from distampi.errors import LogError, SettingsError
 from distampi.logs.actions import Seen
+from distampi.logs.columns import Layout
 from distampi.logs.episodes import Linked
+from distampi.logs.parts import CHUNK
 from distampi.logs.rows import Decoder
 from distampi.logs.settings import Periods
 from distampi.spaces import Actions, Array, Box, Discrete, Domain, Joint
@@ -29,20 +31,26 @@ class _Reservoir:
 
     def __init__(self, size: int, purpose: str) -> None:
         # Not a plain seed: the log itself may have been drawn with that one.
-        self.size, self._rng, self._bar = size, generator(0, purpose), 1.0
+        self.size, self.seen, self._rng = size, 0, generator(0, purpose)
         self._held: list[list[Array]] = []
 
     def add(self, *columns: Array) -> None:
         keys = self._rng.random(len(columns[0]))
-        self._held.append(_take([keys, *columns], np.flatnonzero(keys < self._bar)))
+        self.seen += len(keys)
+        self._held.append(self._likely([keys, *columns]))
         if sum(len(keys) for keys, *_ in self._held) > 2 * self.size or len(self._held) > 256:
-            joined = list(map(np.concatenate, zip(*self._held, strict=True)))
-            if len(joined[0]) > self.size:
-                self._bar = np.partition(joined[0], self.size)[self.size]
-            self._held = [_take(joined, np.flatnonzero(joined[0] < self._bar))]
+            self._held = [self._likely(self._joined())]
+
+    def _likely(self, columns: list[Array]) -> list[Array]:
+        """The keys below this bar number over `size`, by some ten standard deviations."""
+        bar = (self.size + 10 * self.size**0.5) / max(self.seen, 1)
+        return _take(columns, np.flatnonzero(columns[0] < bar))
+
+    def _joined(self) -> list[Array]:
+        return list(map(np.concatenate, zip(*self._held, strict=True)))
 
     def result(self) -> list[Array]:
-        keys, *columns = map(np.concatenate, zip(*self._held, strict=True))
+        keys, *columns = self._joined()
         return _take(columns, np.argsort(keys)[: self.size])
 
 
@@ -84,27 +92,35 @@ class Survey:
     """Takes a log's transitions in order. What it finds does not depend on how they are cut up."""
 
     def __init__(self) -> None:
-        self.n = self.endings = self.dropped = self.chained = self.episodes = 0
+        self.n = self.endings = self.dropped = 0
         self.states, self.actions, self.rewards = _Extent(), _Extent(), _Extent()
         self.sample, self.starts = _Reservoir(SAMPLE, "logged rows"), _Reservoir(STARTS, "starts")
         self.sums: Sums = (0,) * 5
+        #: Whether the order of the rows lets the first states of episodes be told.
+        self.ordered = True
         self._seen = Seen()
 
     def add(self, linked: Linked) -> None:
-        batch, alive = linked.batch, linked.batch.discounts > 0
-        self.n, self.dropped = self.n + batch.n, self.dropped + linked.dropped
-        self.chained += linked.chained
-        self.episodes += len(linked.starts)
-        if batch.n:
+        self.n, self.dropped = self.n + linked.batch.n, self.dropped + linked.dropped
+        self.sample.add(*linked.batch[:5])
+        self.starts.add(linked.starts)
+        for start in range(0, linked.batch.n, CHUNK):  # so that they fit the processor's cache
+            batch = linked.batch.at(slice(start, start + CHUNK))
+            alive = batch.discounts > 0
             self.endings += batch.n - int(np.count_nonzero(alive))
             self.states.add(batch.states)
             self.states.add(batch.next_states.compress(alive, axis=0))  # Q is read at no others
             self.actions.add(batch.actions)
             self.rewards.add(batch.rewards[:, None])
             self._seen.add(batch.actions, self.actions.low.min(), self.actions.high.max())
-            self.sample.add(*batch[:5])
-            self.starts.add(linked.starts)
             self.sums = summed(self.sums, batch)
+
+    def first_states(self, layout: Layout) -> Array | None:
+        """A sample of them, if the rows are episodes."""
+        count, known = self.starts.seen, self.ordered
+        if layout.next_state and not layout.episode:  # most rows must then follow from another
+            known &= (bool(layout.truncated) or count > 1) and count <= self.n / 2
+        return self.starts.result()[0] if known and count else None
 
     def domain(self, decoder: Decoder, name: str) -> Domain:
         settings, space = decoder.settings, self._space(decoder, name)

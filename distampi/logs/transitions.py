@@ -1,58 +1,55 @@
 """A log that has been checked, served in shards."""
 
-from dataclasses import dataclass, replace
+import zlib
+from copy import copy
 from functools import cached_property
 
 import numpy as np
 
 from distampi.batch import Batch
 from distampi.data.scale import Scale
-from distampi.logs.actions import Coder
-from distampi.logs.settings import Label
-from distampi.logs.streaming import Streamed
-from distampi.spaces import Array, Domain
+from distampi.errors import LogError
+from distampi.logs import streaming
+from distampi.logs.rows import Decoder
+from distampi.logs.survey import Survey
+from distampi.spaces import Array
 
 
-@dataclass(eq=False, repr=False)
 class Transitions:
     """What `read_transitions` returns. Threads can share it, and it pickles without its files."""
 
-    name: str
-    domain: Domain
-    #: The column that each axis of the state came from, if each has its own.
-    names: tuple[str, ...] | None
-    #: The lowest and the highest reward.
-    reward_bounds: tuple[float, float]
-    #: The transitions that terminate, and the steps left out by unfinished="drop".
-    endings: int
-    dropped: int
-    #: The same for the same transitions in any format, and different for any others.
-    fingerprint: list[float]
-    #: The first states of up to 16,384 episodes, if the rows are episodes.
-    starts: Array | None
-    _bounds: Array
-    _rows: Batch | Streamed
-    _sample: Batch
-    _coder: Coder
-    _rescale: bool
-    #: The map that the states are served through. Only a `rescaled` log has one.
-    scale: Scale | None = None
+    def __init__(
+        self, name: str, decoder: Decoder, survey: Survey, rows: Batch | streaming.Streamed
+    ) -> None:
+        if not survey.n:
+            raise LogError(f"There are no transitions in {name}. A log needs at least one.")
+        layout, self._coder = decoder.layout, decoder.coder
+        self.name, self.n, self.domain = name, survey.n, survey.domain(decoder, name)
+        #: The column that each axis of the state came from, if each has its own.
+        self.names = layout.state if len(layout.state) == self.domain.states.dim else None
+        #: What the log holds for each action, unless that is the action's own number.
+        self.labels = self._coder.labels
+        #: The lowest and the highest reward.
+        self.reward_bounds = float(survey.rewards.low[0]), float(survey.rewards.high[0])
+        #: The transitions that terminate, and the steps left out by unfinished="drop".
+        self.endings, self.dropped = survey.endings, survey.dropped
+        #: The first states of up to 16,384 episodes, if the rows are episodes.
+        self.starts = survey.first_states(layout)
+        self.episodic = self.starts is not None
+        sums = (*survey.sums, zlib.crc32(repr(list(self._coder.words)).encode()))
+        #: The same for the same transitions in any format, and different for any others. It is in
+        #: halves of checksums, because fingerprints are compared to only six digits.
+        self.fingerprint = [float(half) for check in sums for half in divmod(check, 2**16)]
+        #: The map that the states are served through. Only a `rescaled` log has one.
+        self.scale: Scale | None = None
+        self._rows, self._sample = rows, Batch(*survey.sample.result())
+        self._rescale = decoder.settings.rescale
+        count = max(min(32, self.n // 2048), -(-self.n // streaming.SHARD))
+        even = np.arange(count + 1) * self.n // count
+        self._bounds = even if isinstance(rows, Batch) else rows.bounds()
 
     def __repr__(self) -> str:
         return f"Transitions({self.n:,} from {self.name}, {self.domain})"
-
-    @property
-    def n(self) -> int:
-        return int(self._bounds[-1])
-
-    @property
-    def labels(self) -> tuple[Label, ...] | None:
-        """What the log holds for each action, unless that is the action's own number."""
-        return self._coder.labels
-
-    @property
-    def episodic(self) -> bool:
-        return self.starts is not None
 
     @property
     def shard_sizes(self) -> Array:
@@ -65,21 +62,20 @@ class Transitions:
 
     @cached_property
     def _rescaled(self) -> "Transitions | None":
-        if not (
-            scale := self._rescale and Scale.spreading(self._sample.states, self.domain.states)
-        ):
+        scale = Scale.spreading(self._sample.states, self.domain.states) if self._rescale else None
+        if not scale:
             return None
-        starts = None if self.starts is None else scale(self.starts)
-        return replace(self, starts=starts, _rescale=False, scale=scale)
+        log = copy(self)
+        log.scale, log._rescale = scale, False
+        log.starts = None if self.starts is None else scale(self.starts)
+        return log
 
     def read(self, shard: int) -> Batch:
         """One shard, in arrays that are the caller's own."""
         if not 0 <= shard < len(self._bounds) - 1:
             raise IndexError(f"There are {len(self._bounds) - 1} shards; got {shard}.")
         batch = self._rows.at(slice(self._bounds[shard], self._bounds[shard + 1]))
-        return self._serve(
-            Batch(*map(np.copy, batch[:5])) if isinstance(self._rows, Batch) else batch
-        )
+        return self._serve(Batch.joined([batch]) if isinstance(self._rows, Batch) else batch)
 
     @property
     def sample(self) -> Batch:
@@ -87,5 +83,5 @@ class Transitions:
         return self._serve(self._sample)
 
     def _serve(self, batch: Batch) -> Batch:
-        batch = Batch(batch[0], self._coder.finish(batch.actions, self.domain.actions), *batch[2:5])
+        batch = batch._replace(actions=self._coder.finish(batch.actions, self.domain.actions))
         return self.scale.batch(batch) if self.scale else batch
