@@ -116,6 +116,11 @@ def test_a_fault_is_placed_as_a_spreadsheet_shows_it(read, text, message):
         read(text)
 
 
+def test_an_empty_list_is_no_next_state(read):
+    text = 'state,action,reward,next_state,terminated\n"[1, 2]",0,1,"[2, 3]",0\n"[2, 3]",1,1,[],1\n'
+    assert_same(read(text), read(text.replace("[]", "")))
+
+
 def test_true_and_false_are_states(read):
     text = "state_0,state_1,action,reward,terminated\nTRUE,no,0,1,0\nfalse,Yes,1,2,1\n"
     assert joined(read(text)).states.tolist() == [[1, 0], [0, 1]]

@@ -158,6 +158,30 @@ def test_a_missing_row_leaves_the_step_before_it_unfinished():
     assert (log.dropped, len(log.starts)) == (2, 60)
 
 
+@pytest.mark.parametrize("memory", [scan.MEMORY, 0])
+def test_equal_steps_under_a_coarse_clock_are_all_kept(tmp_path, monkeypatch, memory):
+    monkeypatch.setattr(scan, "MEMORY", memory)
+    rng, t, wear = np.random.default_rng(0), np.arange(3000), [0]
+    for action in (actions := rng.integers(2, size=len(t)))[:-1]:
+        wear.append(np.clip(wear[-1] + (2 * action - 1) * (rng.random() < 0.4), 0, 5))
+    rows = pd.DataFrame({"state": wear, "action": actions, "reward": wear, "episode": t // 100})
+    rows["terminated"] = t % 100 == 99
+    rows.assign(date=t // 25).to_parquet(tmp_path / "log.parquet")
+    assert_same(read(tmp_path / "log.parquet"), read(rows))
+
+
+@pytest.mark.parametrize("absent", [[], ["episode"]], ids=str)
+def test_a_last_step_that_is_there_twice_counts_once(absent):
+    rows = TANK.assign(terminated=TANK.step == 11).drop(columns=absent)
+    assert_same(read(rows.loc[sorted([*rows.index, 11])]), read(rows))
+
+
+def test_files_with_different_clocks_are_not_sorted_by_them(tmp_path):
+    TANK[:30].drop(columns="step").to_parquet(tmp_path / "1.parquet")
+    TANK[30:].drop(columns="timestamp").to_parquet(tmp_path / "2.parquet")
+    assert_same(read(tmp_path), CLEAN)
+
+
 def test_an_irregular_clock_has_no_gaps_and_a_duration_is_no_clock():
     waits = np.random.default_rng(0).exponential(size=len(BARE))
     for time in (waits.cumsum(), waits):
@@ -168,6 +192,7 @@ def test_an_irregular_clock_has_no_gaps_and_a_duration_is_no_clock():
     "form",
     [
         "%Y-%m-%dT%H:%M:%SZ",
+        " %Y-%m-%dT%H:%M:%S+01:00 ",
         "%Y/%m/%d %H:%M",
         "%d.%m.%Y %H:%M",
         "%d-%b-%y %H:%M",
@@ -270,6 +295,14 @@ def test_a_vector_environments_false_step_is_left_out(tmp_path, monkeypatch, nam
         assert row.terminated or following.tolist() == row.next_state
     assert np.abs(log.starts[:, 1]).max() <= 0.05  # as `reset` draws them
     assert len(log.starts) >= (rows.terminated | rows.truncated).sum()
+
+
+def test_a_false_step_is_found_when_its_ending_is_in_an_earlier_chunk(tmp_path, monkeypatch):
+    rows = vector_log("CartPole-v1", "NextStep")
+    rows.drop(columns="real").to_parquet(tmp_path / "log.parquet", row_group_size=5)
+    monkeypatch.setattr(scan, "MEMORY", 30_000)
+    monkeypatch.setattr(parts, "_RUN", 1)
+    assert joined(read(tmp_path / "log.parquet")).states.tolist() == rows.state[rows.real].tolist()
 
 
 def test_a_reset_in_the_same_step_is_no_next_state():

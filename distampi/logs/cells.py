@@ -125,7 +125,7 @@ def numbers(column: pa.Array, notation: Notation) -> Array:
     if word.lower() in ("true", "false", "yes", "no"):
         return flags(column).astype(float)
     if _LIST.match(word):
-        inside = pc.utf8_trim(text(column, MISSING), "[]() \n,")  # as pandas writes a list
+        inside = text(pc.utf8_trim(text(column, MISSING), "[]() \n,"))  # as pandas writes a list
         return _lists(pc.split_pattern_regex(inside, r"[,\s]+"), Notation())
     if isinstance(column.type, _LISTS):
         return _lists(column, notation)
@@ -137,15 +137,20 @@ def numbers(column: pa.Array, notation: Notation) -> Array:
         raise CellError(0, f"has the type {column.type}. Convert it to numbers.") from None
 
 
+def _distinct(column: pa.Array) -> tuple[pa.Array, Array]:
+    """The different cells of a column of text, trimmed, and which of them each row holds."""
+    coded = column.dictionary_encode(null_encoding="encode")
+    return text(coded.dictionary, MISSING), coded.indices.to_numpy()
+
+
 def flags(column: pa.Array) -> Array:
     """(n,) booleans, or where some are missing floats: 1, 0 or NaN."""
     column = simple(column)
     if column.type == pa.bool_() and not column.null_count:
         return column.to_numpy(zero_copy_only=False)
     if column.type == pa.string():
-        coded = column.dictionary_encode(null_encoding="encode")
-        words = text(coded.dictionary, MISSING).to_pylist()
-        values = np.array([_truth(word) for word in words], float)[coded.indices.to_numpy()]
+        words, which = _distinct(column)
+        values = np.array([_truth(word) for word in words.to_pylist()], float)[which]
     else:
         values = numbers(column, Notation())
         if values.size > len(column):
@@ -168,11 +173,11 @@ def identifiers(column: pa.Array) -> Array:
     column = simple(column)
     if pa.types.is_nested(column.type):
         raise CellError(0, f"has the type {column.type}. Name an episode by one number or word.")
-    if column.type == pa.string():
-        column = text(column, MISSING)
-    if (row := first(column.is_null(nan_is_null=True).to_numpy(zero_copy_only=False))) is not None:
+    names, which = _distinct(column) if column.type == pa.string() else (column, slice(None))
+    empty = names.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
+    if (row := first(empty[which])) is not None:
         raise CellError(row, "is empty or NaN. Name the episode in every row.")
-    return column.to_numpy(zero_copy_only=False)
+    return names.to_numpy(zero_copy_only=False)[which]
 
 
 def times(column: pa.Array, notation: Notation) -> Array:
@@ -180,6 +185,7 @@ def times(column: pa.Array, notation: Notation) -> Array:
     column, found = simple(column), np.array([np.nan])
     word = leading(column) if column.type == pa.string() else ""
     if re.match(rf"\d+[-/.]\d+[-/.]\d|(?i:.*({'|'.join(_MONTHS)}))", word):
+        column = pc.utf8_trim_whitespace(column)
         for zone in (None, "UTC"):
             with suppress(pa.ArrowInvalid):
                 return times(column.cast(pa.timestamp("ns", zone)), notation)

@@ -44,10 +44,10 @@ def _wanted(settings: Reading, role: str) -> tuple[str, ...]:
     return given if isinstance(given, tuple) else () if given is False else (given or role,)
 
 
-def recognised(names: Sequence[str], settings: Reading) -> int:
-    """How many of these are columns that the settings ask for. It tells a header from a title."""
-    stems = [re.escape(plain(name)) for role in Layout._fields for name in _wanted(settings, role)]
-    return sum(bool(re.fullmatch(rf"({'|'.join(stems)})\d*", plain(name))) for name in names)
+def stems(settings: Reading) -> re.Pattern[str]:
+    """Matches the `plain` name of a column that the settings ask for."""
+    wanted = [plain(name) for role in Layout._fields for name in _wanted(settings, role)]
+    return re.compile(rf"({'|'.join(map(re.escape, wanted))})\d*")
 
 
 class _Header:
@@ -114,7 +114,8 @@ def lay_out(names: Sequence[str], settings: Reading, where: str) -> Layout:
     named = header.find("time", settings) if settings.time else ()
     found = {role: header.find(role, settings) for role in Layout._fields[:-1]}
     layout = Layout(**found, time=named)
-    if settings.next_state is None and (isinstance(settings.state, tuple) or not layout.next_state):
+    renamed = settings.state not in (None, "state")  # then `next_state` may follow other columns
+    if settings.next_state is None and (renamed or not layout.next_state):
         layout = layout._replace(next_state=header.following(layout.state) or layout.next_state)
     ours, theirs = sorted((layout.state, layout.next_state), key=len, reverse=True)
     if len(ours) > len(theirs) > 0 and plain(theirs[0]).endswith("0"):
@@ -122,20 +123,20 @@ def lay_out(names: Sequence[str], settings: Reading, where: str) -> Layout:
             f"{where} has the column {ours[len(theirs)]!r}, but no "
             f"'{theirs[0][:-1]}{len(theirs)}'. The state and the next state need the same columns."
         )
+    free = [name for name in names if name not in layout.names]
     if settings.time is None and (layout.episode or not layout.next_state):
-        free = [name for name in names if name not in layout.names]
         clocks = [name for clock in _CLOCKS for name in free if plain(name) == clock]
         layout = layout._replace(time=tuple(clocks[:1]))
     if layout.next_state:
         return layout
     for role, pattern in _LOOKALIKES.items():
-        if getattr(settings, role) is None and not (layout.episode and role == "truncated"):
-            for name in () if getattr(layout, role) else names:
-                if name not in layout.names and re.search(pattern, plain(name)):
-                    raise LogError(
-                        f"{where} has no column {role!r}, but it has {name!r}. If that is what it "
-                        f"holds, name it with the setting `{role}`. If not, pass {role}=False."
-                    )
+        settled = getattr(layout, role) or getattr(settings, role) is False
+        alike = [name for name in free if re.search(pattern, plain(name))]
+        if alike and not settled and not (layout.episode and role == "truncated"):
+            raise LogError(
+                f"{where} has no column {role!r}, but it has {alike[0]!r}. If that is what it "
+                f"holds, name it with the setting `{role}`. If not, pass {role}=False."
+            )
     if not (
         layout.terminated or layout.truncated or layout.episode or settings.next_state is False
     ):
@@ -151,7 +152,7 @@ def lay_out_all(parts: Sequence[Any], settings: Reading) -> list[Layout]:
     headers = {tuple(part.names): part for part in reversed(parts)}
     known = {names: lay_out(names, settings, str(part)) for names, part in headers.items()}
     layouts = [known[tuple(part.names)] for part in parts]
-    if not all(layout.time for layout in layouts):
+    if len({tuple(map(plain, layout.time)) for layout in layouts}) > 1:  # not one clock
         layouts = [layout._replace(time=()) for layout in layouts]
     for part, layout in zip(parts, layouts, strict=True):
         for role, ours, theirs in zip(Layout._fields, layouts[0], layout, strict=True):

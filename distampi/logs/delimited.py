@@ -15,9 +15,10 @@ import pyarrow.compute as pc
 from distampi.data.folder import Folder
 from distampi.errors import LogError
 from distampi.logs.cells import Notation
-from distampi.logs.columns import lay_out, recognised
+from distampi.logs.columns import lay_out, stems
 from distampi.logs.parts import File, unpacked
 from distampi.logs.settings import Reading
+from distampi.spec import plain
 
 #: The lines in which the header is looked for, and the rows that show the decimal mark.
 _TOP, _PROBE = 100, 2000
@@ -29,11 +30,14 @@ class Csv(File):
     def __init__(self, place: Folder, settings: Reading) -> None:
         super().__init__(place)
         self.encoding = settings.encoding.replace("utf-8-sig", "utf-8")
+        self._settings, known = settings, stems(settings)
         with self._text() as file:
-            lines = [_split(line, settings.delimiter) for line in islice(file, _TOP)]
+            texts = list(islice(file, _TOP))
+            hints = [number for number, text in enumerate(texts, 1) if known.search(plain(text))]
+            lines = [_split(text, settings.delimiter) for text in texts[: max(hints, default=_TOP)]]
         if not any(any(names) for _, names in lines):
             raise LogError(f"{self} is empty. A log needs a header and at least one row.")
-        scores = [(recognised(names, settings), _words(names)) for _, names in lines]
+        scores = [(_recognised(names, known), _words(names)) for _, names in lines]
         self.top = scores.index(max(scores)) + 1
         self.delimiter, self.names = lines[self.top - 1]
         self.width = len(self.names)
@@ -44,7 +48,6 @@ class Csv(File):
                     f"{self}, row {number} looks like data, but the header is in row {self.top}. "
                     "Move the row below the header, or remove it."
                 )
-        self._settings = settings
 
     def _bytes(self) -> AbstractContextManager[Any]:
         return unpacked(self.place)
@@ -167,8 +170,9 @@ class Workbook(Csv):
             }
         except CalamineError as error:
             raise LogError(f"Cannot read {place}: {error}. Check that it is whole.") from None
+        known = stems(settings)
         scores = {
-            name: max((recognised(list(map(str, row)), settings) for row in rows[:_TOP]), default=0)
+            name: max((_recognised(row, known) for row in rows[:_TOP]), default=0)
             for name, rows in sheets.items()
         }
         best = [name for name, score in scores.items() if score == max(scores.values())]
@@ -176,8 +180,9 @@ class Workbook(Csv):
             raise LogError(
                 f"{place} has logs in the sheets {best}. Save each in a file of its own."
             )
+        mark = settings.decimal or "."
         rows = (
-            [str(cell).removesuffix(".0") if type(cell) is float else cell for cell in row]
+            [str(c).removesuffix(".0").replace(".", mark) if type(c) is float else c for c in row]
             for row in sheets[best[0]]
         )
         csv.writer(text := io.StringIO()).writerows(rows)
@@ -186,6 +191,11 @@ class Workbook(Csv):
 
     def _bytes(self) -> AbstractContextManager[Any]:
         return nullcontext(io.BytesIO(self._saved))
+
+
+def _recognised(cells: list[Any], known: re.Pattern[str]) -> int:
+    """How many of these name a column that the settings ask for. It tells a header from a title."""
+    return sum(bool(known.fullmatch(plain(str(cell)))) for cell in cells)
 
 
 def _words(cells: list[str]) -> int:
@@ -210,7 +220,7 @@ def _filled(batch: pa.RecordBatch) -> pa.RecordBatch:
     """Without the rows in which every cell is blank."""
     blank = pa.scalar(True)
     for column in batch.columns:
-        blank = pc.and_(blank, pc.equal(pc.utf8_trim_whitespace(column), ""))
+        blank = pc.and_(blank, pc.or_(pc.utf8_is_space(column), pc.equal(column, "")))
         if not blank.true_count:
             return batch
     return batch.filter(pc.invert(blank))

@@ -45,15 +45,18 @@ def _behind(flags: Array) -> Array:
 def keys(states: Array) -> Array:
     """One number for each state, equal for equal states."""
     odd = np.random.default_rng(0).integers(2**63, size=states.shape[1], dtype=np.uint64) * 2 + 1
-    bits = (states + 0.0).view(np.uint64)
-    return np.einsum("nd,d->n", bits ^ (bits >> 32), odd)
+    found = np.empty(len(states), np.uint64)
+    for start in range(0, len(states), 2**13):  # in blocks that fit the processor's cache
+        bits = (states[start : start + 2**13] + 0.0).view(np.uint64)
+        found[start : start + 2**13] = (bits ^ (bits >> 32)) @ odd
+    return found
 
 
 def predecessors(rows: Rows, scattered: bool) -> Array:
     """For each row with a next state, the row that leads to it, or −1."""
     leads = rows.together
-    for here, there in zip(rows.next_states.T, rows.states.T, strict=True):
-        leads[:-1] &= here[:-1] == there[1:]
+    for equal in (rows.next_states[:-1] == rows.states[1:]).T:  # faster than all(axis=1)
+        leads[:-1] &= equal
     found = np.arange(rows.n) * _behind(leads) - 1
     if scattered:
         loose, offered = np.flatnonzero(found < 0), keys(rows.next_states)
@@ -165,7 +168,7 @@ def _successors(rows: Rows, own: slice, habits: Habits, decoder: Decoder) -> tup
             rows.places[row],
             "is empty or NaN, and so is the reward. Only the row after an episode's last step may "
             "be, and an episode column or a flag must mark that end. Fill them in.",
-            "action",
+            decoder.layout.action[0],
         )
     lost = ends
     if habits.interval < np.inf and (times := order.clock(rows, decoder)) is not None:

@@ -94,47 +94,38 @@ class _Episodes(Columns):
     """With `counts`, an action is so many choices on each axis, and gets one number."""
 
     def __init__(self, name: str, storage: Any, indices: Iterable[int], counts: Any) -> None:
-        self.name, self._ids, episodes = name, [], []
+        self.name, self._ids, episodes = name, list(indices), list[tuple[Array, ...]]()
         try:
-            for episode in storage.get_episodes(indices):
-                episodes.append(self._columns(episode, storage))
-                self._ids.append(episode["id"])
-            arrays = map(np.concatenate, zip(*episodes, strict=True))
-            columns = dict(zip(Layout._fields, arrays, strict=False))
-            if columns and counts is not None:
-                digits = columns["action"] - np.ravel(getattr(storage.action_space, "start", 0))
-                columns["action"] = np.ravel_multi_index(tuple(digits.T.astype(int)), counts)
+            for number, episode in enumerate(storage.get_episodes(self._ids)):
+                columns = self._columns(episode, storage, counts)
+                episodes.append((*columns, np.full(len(columns[0]), number)))
+            arrays = list(map(np.concatenate, zip(*episodes, strict=True))) or [np.empty(0)] * 7
         except LogError:
             raise
         except (OSError, KeyError, ValueError) as error:
-            raise LogError(
-                f"Cannot read {name}, after {len(episodes)} episodes: {error}."
-            ) from None
-        super().__init__(columns or dict.fromkeys(Layout._fields, np.empty(0)), name)
+            fault = f"Cannot read {name}, after {len(episodes)} episodes: {error}."
+            raise LogError(fault) from None
+        super().__init__(dict(zip(Layout._fields, arrays, strict=False)), name)
 
     def where(self, row: int) -> str:
         numbers = self._source["episode"]
         step = row - np.searchsorted(numbers, numbers[row])
         return f"{self}, episode {self._ids[numbers[row]]}, step {step}"
 
-    def _columns(self, episode: dict[str, Any], storage: Any) -> list[Array]:
+    def _columns(self, episode: dict[str, Any], storage: Any, counts: Any) -> tuple[Array, ...]:
+        """In the order of `Layout`."""
         states = _flat(episode["observations"], storage.observation_space)
         actions = _flat(episode["actions"], storage.action_space)
-        rewards, ended, cut = (
+        paid, ended, cut = (
             np.ravel(episode[k]) for k in ("rewards", "terminations", "truncations")
         )
-        if {len(states) - 1, len(actions), len(ended), len(cut)} != {steps := len(rewards)}:
+        if {len(states) - 1, len(actions), len(ended), len(cut)} != {len(paid)}:
             raise LogError(
                 f"Episode {episode['id']} of {self} has {len(states)} observations, "
-                f"{len(actions)} actions and {steps} rewards. T steps need T + 1 observations, "
+                f"{len(actions)} actions and {len(paid)} rewards. T steps need T + 1 observations, "
                 "and T of everything else. Record the observation after the last step too."
             )
-        return [
-            states[:-1],
-            actions,
-            rewards,
-            states[1:],
-            ended,
-            cut,
-            np.full(steps, len(self._ids)),
-        ]
+        if counts is not None:
+            digits = actions - np.ravel(getattr(storage.action_space, "start", 0))
+            actions = np.asarray(np.ravel_multi_index(tuple(digits.T.astype(int)), counts))
+        return states[:-1], actions, paid, states[1:], ended, cut

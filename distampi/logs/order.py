@@ -20,7 +20,7 @@ def clock(rows: Rows, decoder: Decoder) -> Array | None:
             rows.places[np.isnan(rows.times).all(axis=1).argmax()],
             "holds no time that can be read in only one way. Write numbers, or dates in the form "
             "2024-01-31 13:00:00.",
-            "time",
+            decoder.layout.time[0],
         )
     return readings[0] if readings else None
 
@@ -58,14 +58,28 @@ def comeback(lasts: Rows, timed: bool) -> int | None:
 
 
 def goes_back(rows: Rows, times: Array | None) -> bool:
-    """Whether time runs backwards within an episode. After an end it may start again."""
+    """Whether time runs backwards within an episode, or a row is there twice.
+
+    After an end it may start again. An episode of one step may then be the same as the next.
+    """
     if times is None:
         return False
-    going, waits = (rows.together & ~rows.ended)[:-1], np.diff(times)
-    if not (suspect := going & (waits <= 0)).any():
-        return False
-    # Rows may share a time, as under a coarse clock, but not be copies of each other.
-    return bool((suspect & ((waits < 0) | copies(rows))).any())
+    together, tied = rows.together, times[1:] == times[:-1]
+    going = together & ~rows.ended
+    if (going[:-1] & (times[1:] < times[:-1])).any():
+        return True
+    tied &= (going | (together & np.append(False, going[:-1])))[:-1]
+    return bool(tied.any() and doubled(rows, times)[tied].any())
+
+
+def doubled(rows: Rows, times: Array) -> Array:
+    """For each row but the last, whether the next one is the same step, logged again.
+
+    Under a clock so coarse that different steps often share a time, equal steps may share one too.
+    """
+    tied, same = times[1:] == times[:-1], copies(rows)
+    steps = (rows.together & ~rows.ended)[:-1] & ~same & ~np.isnan(rows.rewards[1:])
+    return tied & same & (10 * np.count_nonzero(tied & steps) <= np.count_nonzero(steps))
 
 
 def copies(rows: Rows) -> Array:
@@ -110,7 +124,7 @@ def in_order(rows: Rows, decoder: Decoder) -> Rows:
         )
     for attempt, order in enumerate(_orders(rows, times)):
         ours, ticks = rows.at(order), times[order]
-        ours = ours.at(kept := np.append(True, (np.diff(ticks) != 0) | ~copies(ours)))
+        ours = ours.at(kept := np.append(True, ~doubled(ours, ticks)))
         ties = ours.together[:-1] & (np.diff(ticks[kept]) == 0)
         if fits := not (goes_back(ours, ticks[kept]) or (attempt > 1 and ties.any())):
             break

@@ -2,6 +2,7 @@
 
 import lzma
 import zipfile
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -16,7 +17,8 @@ from distampi.errors import DistampiError, LogError, StorageError
 from distampi.logs.cells import Notation
 
 #: The rows that are decoded at a time, and those of a run of small row groups read together.
-CHUNK, _RUN = 2**16, 2**14
+CHUNK, _RUN = 2**17, 2**14
+_DAMAGE = (pa.ArrowException, OSError, EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error)
 
 
 class Part(ABC):
@@ -61,7 +63,7 @@ def explained(name: str) -> Iterator[None]:
             f"Cannot read {name}: {error}. The log must stay in place, where every worker can "
             "reach it."
         ) from error
-    except (pa.ArrowException, OSError, EOFError, lzma.LZMAError, zipfile.BadZipFile) as error:
+    except _DAMAGE as error:
         fault = str(error).rstrip(".")
         raise LogError(f"Cannot read {name}: {fault}. Check that it is whole.") from error
 
@@ -101,7 +103,7 @@ class Columns(Part):
                 if values.ndim > 1:
                     width = int(np.prod(values.shape[1:]))
                     return pa.FixedSizeListArray.from_arrays(pa.array(values.ravel()), width)
-            with suppress(pa.ArrowException):
+            with suppress(pa.ArrowException, OverflowError):
                 return pa.array(values, from_pandas=True)
             return pa.array([None if cell is None else str(cell) for cell in values])  # as in CSV
         except (pa.ArrowException, TypeError, ValueError) as error:
@@ -143,20 +145,19 @@ def unpacked(place: Folder) -> Iterator[Any]:
         yield lzma.open(stream) if place.path.endswith(".xz") else stream  # noqa: SIM115
 
 
+def _runs(count: int, length: float) -> list[range]:
+    """So many row groups or record batches, in runs of about this length."""
+    step = max(1, int(length))
+    return [range(start, min(start + step, count)) for start in range(0, count, step)]
+
+
 class Parquet(File):
     def __init__(self, place: Folder) -> None:
         super().__init__(place)
         with self._open() as file:
             reader = self._reader(file)
-        self.names, footer, held = reader.schema_arrow.names, reader.metadata, _RUN
-        self.spans: list[list[int]] = []
-        for group in range(footer.num_row_groups):
-            rows = footer.row_group(group).num_rows
-            if held + rows > _RUN or not self.spans:
-                self.spans.append([])
-                held = 0
-            self.spans[-1].append(group)
-            held += rows
+        self.names, count = reader.schema_arrow.names, reader.num_row_groups
+        self.spans = _runs(count, count * _RUN / max(reader.metadata.num_rows, 1))
 
     def _reader(self, file: Any) -> Any:
         from pyarrow import parquet
@@ -165,7 +166,7 @@ class Parquet(File):
         size = 2**18 if self.place.is_local else 2**23
         return parquet.ParquetFile(file, buffer_size=size, pre_buffer=False)
 
-    def _batches(self, span: list[int], columns: list[str]) -> Iterator[pa.RecordBatch]:
+    def _batches(self, span: range, columns: list[str]) -> Iterator[pa.RecordBatch]:
         with self._open() as file:
             yield from self._reader(file).iter_batches(CHUNK, span, columns, use_threads=False)
 
@@ -178,8 +179,7 @@ class Arrow(File):
         with self._open() as file:
             if file.read_at(6, 0) == b"ARROW1":
                 count = (reader := pa.ipc.open_file(file)).num_record_batches
-                step = max(1, count * 2**19 // file.size())
-                self.spans = [range(i, min(i + step, count)) for i in range(0, count, step)]
+                self.spans = _runs(count, count * 2**19 / file.size())
             else:
                 file.seek(0)
                 reader = pa.ipc.open_stream(file)

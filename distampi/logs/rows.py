@@ -87,10 +87,10 @@ class Decoder:
         #: The spans that have been read, each under the place of its first row.
         self.spans: dict[int, Any] = {}
 
-    def fault(self, place: int, fault: str, role: str | None = None) -> LogError:
+    def fault(self, place: int, fault: str, column: str | None = None) -> LogError:
         index, row = divmod(int(place), PART)
-        column = f", column {getattr(self.layouts[index], role)[0]!r}" if role else ":"
-        return LogError(f"{self.parts[index].where(row)}{column} {fault}")
+        within = f", column {column!r}" if column else ":"
+        return LogError(f"{self.parts[index].where(row)}{within} {fault}")
 
     def all_rows(self) -> Iterator[Rows]:
         for index, part in enumerate(self.parts):
@@ -109,11 +109,7 @@ class Decoder:
             place += len(batch)
 
     def _decode(self, batch: pa.RecordBatch, place: int) -> Rows:
-        index, offset = divmod(place, PART)
-        part, layout, settings = self.parts[index], self.layouts[index], self.settings
-
-        def fault(name: str, row: int, text: str) -> LogError:
-            return LogError(f"{part.where(offset + row)}, column {name!r} {text}")
+        part, layout = self.parts[place // PART], self.layouts[place // PART]
 
         def read(role: str, convert: Callable[[pa.Array], Array]) -> list[Array]:
             found = []
@@ -121,7 +117,7 @@ class Decoder:
                 try:
                     found.append(convert(batch.column(name)))
                 except CellError as error:
-                    raise fault(name, error.row, error.fault) from None
+                    raise self.fault(place + error.row, error.fault, name) from None
                 except pa.ArrowException as error:
                     text = f"cannot be read as the {role}: {error}. Convert it to numbers or text."
                     raise LogError(f"{part}, column {name!r} {text}") from None
@@ -136,17 +132,18 @@ class Decoder:
                     cell = batch.column(name)[row].as_py()
                     shown = "is empty or NaN" if cell is None else f"holds {cell!r}"
                     shown = shown if str(cell).strip() else "is empty"
-                    raise fault(name, row, f"{shown}. Fill in a finite value, or remove the row.")
+                    text = f"{shown}. Fill in a finite value, or remove the row."
+                    raise self.fault(place + row, text, name)
             values = np.column_stack(columns) if columns[1:] else columns[0].reshape(len(batch), -1)
             kind = role.removeprefix("next_")
             if excused.all():  # empty lists do not show their width
                 return np.full((len(batch), self._widths.get(kind, 1)), values[:, :1])
             if values.shape[1] != (width := self._widths.setdefault(kind, values.shape[1])):
-                raise fault(
-                    name,
-                    0,
+                raise self.fault(
+                    place,
                     f"makes a {role} of {values.shape[1]} numbers, where {width} are expected. "
                     "Give every file and row the same columns, and next states like the states.",
+                    name,
                 )
             return values
 
@@ -163,16 +160,16 @@ class Decoder:
         taken, following = filled("action", chosen, closing), read("next_state", numbers)
         try:
             if not closing.all():
-                actions.check(taken, "discrete" if settings.labels else settings.space)
+                actions.check(taken, "discrete" if self.settings.labels else self.settings.space)
         except CellError as error:
-            raise fault(", ".join(layout.action), error.row, error.fault) from None
-        ended = partial(kept.terminations, gamma=settings.discount) if kept.is_block(part) else None
+            raise self.fault(place + error.row, error.fault, ", ".join(layout.action)) from None
+        stored = partial(kept.terminations, gamma=self.settings.discount)
         return Rows(
             states,
             taken,
             filled("reward", paid, closing)[:, 0],
             filled("next_state", following, _empty(following)) if following else ABSENT,
-            flag("terminated", ended or cells.flags),
+            flag("terminated", stored if kept.is_block(part) else cells.flags),
             flag("truncated"),
             next(iter(read("episode", cells.identifiers)), ABSENT),
             next(iter(read("time", partial(cells.times, notation=part.notation))), ABSENT),

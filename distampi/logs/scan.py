@@ -29,6 +29,8 @@ def scan(name: str, parts: Sequence[Part], settings: Reading) -> Transitions:
     decoder, fault = Decoder(parts, settings), None
     chunks = decoder.all_rows()
     held, whole = _hold(chunks, MEMORY if isinstance(parts[0], File) else np.inf)
+    if not held:
+        raise LogError(f"There are no transitions in {name}. A log needs at least one.")
     if not whole:
         try:
             if found := _stream(held, chunks, decoder):
@@ -59,10 +61,7 @@ def _hold(chunks: Iterator[Rows], room: float) -> tuple[deque[Rows], bool]:
 
 def _load(held: deque[Rows], decoder: Decoder) -> tuple[Survey, Batch]:
     """Link all the rows at once, after sorting them if that is needed."""
-    survey, layout = Survey(), decoder.layout
-    if not held:
-        return survey, Batch(np.empty(0), np.empty(0))
-    rows = Rows.join(held)
+    survey, layout, rows = Survey(), decoder.layout, Rows.join(held)
     held.clear()
     rows = rows if layout.next_state else order.in_order(rows, decoder)
     habits = habits_of(rows, decoder)
@@ -78,7 +77,7 @@ def _stream(
 ) -> tuple[Survey, Streamed] | None:
     """Link one chunk at a time, and keep none. None if the rows must be sorted first."""
     chaining, timed = not decoder.layout.next_state, False
-    head = Rows.join(list(islice(held, max(1, 4 * CHUNK // held[0].n))))
+    head = Rows.join(list(islice(held, max(1, 2 * CHUNK // held[0].n))))
     if chaining and order.in_order(head, decoder) is not head:
         return None
     habits, survey, cuts, lasts = habits_of(head, decoder), Survey(), [], []
