@@ -18,6 +18,9 @@ def independent(n, seed=0):
     }
 
 
+ROWS, FEW = independent(20_000), independent(50)
+
+
 def without(columns, *stems):
     return {name: values for name, values in columns.items() if not name.startswith(stems)}
 

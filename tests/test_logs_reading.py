@@ -1,12 +1,9 @@
-"""Every kind of source gives the same transitions, and faults are named."""
+"""Every kind of source gives the same transitions, and one that is no log is refused."""
 
-import os
+import json
 import pickle
 import shutil
-import tempfile
 import tomllib
-import tracemalloc
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -15,78 +12,17 @@ import pytest
 from pyarrow import csv, feather, parquet
 
 import distampi as da
-from distampi.errors import LogError, SettingsError, StorageError
-from distampi.logs import Log, parts, read_transitions, scan, streaming, survey
-from logged import assert_same, independent, joined, without
+from distampi.errors import LogError, StorageError
+from distampi.logs import Log, read_transitions
+from logged import FEW, ROWS, assert_same, joined, without
 from toys import ROOT
 
-ROWS = independent(20_000)
 TABLE = pa.table(ROWS)
-FEW = independent(50)
 
 
 @pytest.fixture(scope="module")
 def clean():
     return read_transitions(ROWS, 0.9)
-
-
-def test_independent_rows_are_all_used_as_they_are(clean):
-    batch = joined(clean)
-    states, following = (
-        np.column_stack([ROWS[f"{role}_0"], ROWS[f"{role}_1"]]) for role in ("state", "next_state")
-    )
-    discounts = np.where(ROWS["terminated"], 0, 0.9)
-    np.testing.assert_equal(
-        batch[:5], (states, ROWS["action"], ROWS["reward"], discounts, following)
-    )
-    visited = np.vstack([states, following[discounts > 0]])
-    assert clean.domain == da.Domain(da.Box(visited.min(0), visited.max(0)), da.Discrete(3), 0.9)
-    assert clean.reward_bounds == (ROWS["reward"].min(), ROWS["reward"].max())
-    assert (clean.endings, clean.starts, clean.labels) == (ROWS["terminated"].sum(), None, None)
-    assert len(clean.shard_sizes) >= 8 and clean.shard_sizes.min() >= 2048
-    shard = clean.read(1)
-    assert [column.dtype for column in shard[:5]] == [float, np.int64, float, float, float]
-    assert all(column.flags.c_contiguous for column in shard)
-    shard.rewards[:] = 0
-    assert clean.read(1).rewards.all()
-
-
-def write_stream(table, path):
-    with pa.ipc.new_stream(path, table.schema) as writer:
-        writer.write_table(table, 3000)
-
-
-def write_gzip(table, path):
-    with pa.output_stream(path) as stream:
-        csv.write_csv(table, stream)
-
-
-WRITERS = {
-    "one.parquet": parquet.write_table,
-    "many.parquet": lambda table, path: parquet.write_table(table, path, row_group_size=700),
-    "log.feather": lambda table, path: feather.write_feather(table, path, chunksize=900),
-    "log.arrows": write_stream,
-    "log.csv": csv.write_csv,
-    "log.csv.gz": write_gzip,
-    "nameless": parquet.write_table,
-}
-
-
-@pytest.mark.parametrize("name", WRITERS)
-@pytest.mark.parametrize("memory", [scan.MEMORY, 0])
-def test_a_worker_reads_the_same_from_every_format(clean, tmp_path, monkeypatch, name, memory):
-    monkeypatch.setattr(scan, "MEMORY", memory)
-    monkeypatch.setattr(streaming, "SHARD", 6000)
-    monkeypatch.setattr(parts, "CHUNK", 2500)
-    WRITERS[name](TABLE, str(tmp_path / name))
-    sent = pickle.dumps(read_transitions(tmp_path / name, 0.9))
-    assert memory or len(sent) < 1.05 * len(pickle.dumps(clean.sample))
-    log = pickle.loads(sent)
-    assert log.shard_sizes.max() <= 6000
-    with ThreadPoolExecutor(3) as threads:
-        shards = list(threads.map(log.read, reversed(range(len(log.shard_sizes)))))
-    np.testing.assert_equal(np.concatenate([s.rewards for s in shards[::-1]]), ROWS["reward"])
-    assert_same(log, clean)
 
 
 def test_frames_lists_and_other_names_give_the_same(clean, tmp_path):
@@ -147,161 +83,6 @@ def test_a_log_on_s3_is_read_and_its_credentials_are_never_shown(clean, s3):
     )
 
 
-def test_the_sample_is_uniform_shuffled_and_free_of_the_chunks(monkeypatch):
-    monkeypatch.setattr(survey, "SAMPLE", 1000)
-    log = read_transitions(ROWS, 0.9)
-    order = np.argsort(ROWS["reward"])  # each row has a reward of its own
-    rows = order[np.searchsorted(ROWS["reward"][order], log.sample.rewards)]
-    assert len(set(rows)) == 1000
-    np.testing.assert_equal(log.sample.states[:, 0], ROWS["state_0"][rows])
-    assert np.histogram(rows[:500], 4, (0, 20_000))[0] == pytest.approx(125, abs=35)
-    np.testing.assert_equal(read_transitions(TABLE.to_reader(333), 0.9).sample, log.sample)
-
-
-@pytest.mark.parametrize("name", FEW)
-def test_the_fingerprint_tells_the_least_change(name):
-    values = FEW[name].copy()
-    values[7] = np.nextafter(values[7], 9) if values.dtype == float else not values[7]
-    ours, theirs = (read_transitions(rows, 0.9).fingerprint for rows in (FEW, FEW | {name: values}))
-    assert not np.allclose(ours, theirs, 1e-6, 0)
-
-
-@pytest.mark.parametrize("read_before", [False, True])
-def test_a_changed_file_is_noticed_and_a_touched_one_is_not(tmp_path, monkeypatch, read_before):
-    monkeypatch.setattr(scan, "MEMORY", 0)
-    path, plain = tmp_path / "log.feather", {"compression": "uncompressed"}
-    feather.write_feather(pa.table(FEW), path, **plain)
-    log = read_transitions(path, 0.9)
-    os.utime(path, (1, 1))
-    if read_before:
-        assert log.read(0).n == 50
-    for rows in (independent(50, seed=1), independent(51)):  # the first has the same size
-        feather.write_feather(pa.table(rows), path, **plain)
-        with pytest.raises(LogError, match=r"log\.feather has changed"):
-            log.read(0)
-    path.unlink()
-    with pytest.raises(StorageError, match="every worker"):
-        log.read(0)
-
-
-@pytest.mark.parametrize(("name", "memory"), [("log.csv", 0), ("one.parquet", scan.MEMORY)])
-def test_csv_and_small_logs_are_decoded_once(clean, tmp_path, monkeypatch, name, memory):
-    monkeypatch.setattr(scan, "MEMORY", memory)
-    WRITERS[name](TABLE, tmp_path / name)
-    log = read_transitions(tmp_path / name, 0.9)
-    log.read(0)
-    (tmp_path / name).unlink()
-    assert_same(log, clean)
-
-
-def test_a_giant_row_group_is_read_in_bounded_memory(tmp_path, monkeypatch):
-    for module, name in (
-        (scan, "MEMORY"),
-        (scan, "CHUNK"),
-        (streaming, "SHARD"),
-        (parts, "CHUNK"),
-        (survey, "SAMPLE"),
-        (survey, "STARTS"),
-    ):
-        monkeypatch.setattr(module, name, 4096)
-    parquet.write_table(pa.concat_tables([TABLE] * 10), tmp_path / "log.parquet")
-    tracemalloc.start()
-    try:
-        log = read_transitions(tmp_path / "log.parquet", 0.9)
-        total = sum(log.read(shard).rewards.sum() for shard in range(len(log.shard_sizes)))
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert total == pytest.approx(10 * ROWS["reward"].sum())
-    assert peak < 200_000 * 64 / 3
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
-    with pytest.raises(StorageError, match="TMPDIR"):
-        pickle.loads(pickle.dumps(log)).read(0)
-
-
-def acting(actions, **settings):
-    rows = without(FEW, "action") | {"action": np.resize(actions, (50, *np.shape(actions)[1:]))}
-    return read_transitions(rows, 0.9, **settings)
-
-
-@pytest.mark.parametrize(
-    ("actions", "settings", "space", "labels", "read"),
-    [
-        ([0, 2, 3], {}, da.Discrete(4), None, [0, 2, 3]),
-        ([0.0, 2.0], {"action_space": da.Discrete(5)}, da.Discrete(5), None, [0, 2]),
-        ([True, False], {}, da.Discrete(2), None, [1, 0]),
-        (["True", "False"], {}, da.Discrete(2), None, [1, 0]),
-        (["up", " none", "down"], {}, da.Discrete(3), ("down", "none", "up"), [2, 1, 0]),
-        (["\xe9", "e\u0301", "a"], {}, da.Discrete(2), ("a", "\xe9"), [1, 1, 0]),
-        (["NA", "7"], {"labels": [7, "EU", "NA"]}, da.Discrete(3), (7, "EU", "NA"), [2, 0]),
-        ([4, -4], {"labels": np.array([-4, 4])}, da.Discrete(2), (-4, 4), [1, 0]),
-        ([4, -4], {"action_space": "box"}, da.Box(-4, 4), None, [[4], [-4]]),
-        (np.linspace(0, 1, 50), {}, da.Box(0, 1), None, [[0], [1 / 49]]),
-        ([[0.5, 1], [0, 2]], {}, da.Box([0, 1], [0.5, 2]), None, [[0.5, 1], [0, 2]]),
-        ([[0, 2], [1, 0]], {"action_space": "joint"}, da.Joint(2, 3), None, [[0, 2], [1, 0]]),
-    ],
-)
-def test_actions(actions, settings, space, labels, read):
-    log = acting(actions, **settings)
-    assert (log.domain.actions, log.labels) == (space, labels)
-    taken = joined(log).actions
-    assert taken[: len(read)].tolist() == read
-    assert taken.dtype == (float if isinstance(space, da.Box) else np.int64)
-    assert sorted(log.sample.actions.tolist()) == sorted(taken.tolist())
-
-
-@pytest.mark.parametrize(
-    ("actions", "settings", "message"),
-    [
-        ([-1, 0, 1], {}, r"labels=\[-1, 0, 1\].*action_space='box'"),
-        ([0, 1, 1.5], {}, r"labels=\[0, 1, 1.5\]"),
-        ([70001, 70002], {}, r"labels=\[70001, 70002\]"),
-        ([[0, 1], [1, 0]], {}, "action_space='joint'"),
-        ([[-1], [0], [1]], {}, r"labels=\[-1, 0, 1\]"),
-        ([[0, 1, 1], [1, 0, -1]], {}, "sets of whole numbers"),
-        (np.eye(4) / 3, {}, "limited to 3 axes"),
-        (["left", "Left"], {}, r"row 1 .*'Left', and an earlier row holds 'left'"),
-        (["left", "ｌｅｆｔ."], {}, "an earlier row holds 'left'"),
-        (["left", "NaN"], {}, r"row 1 .*column 'action' holds 'NaN'"),
-        (["1", "l"], {}, r"row 1 .*'l'.*`labels`"),
-        ([[0], [1]], {"labels": ["a", "b"]}, "cannot be read as the action"),
-        (["a", "b"], {"labels": ["a"]}, r"row 1 .*not among the labels"),
-        (["a", "b"], {"action_space": da.Discrete(3)}, "label of every action"),
-        ([0, 1, 2], {"action_space": da.Discrete(2)}, r"row 2 .*holds 2, which is no action"),
-        ([0, 0.5], {"action_space": "discrete"}, r"row 1 .*holds 0.5"),
-        ([0, 3.0], {"action_space": da.Box(0, 1)}, r"row 1 .*Widen the box"),
-        ([0, 1], {"action_space": "joint"}, "have 2"),
-    ],
-)
-def test_doubtful_actions_are_refused(actions, settings, message):
-    with pytest.raises(LogError, match=message):
-        acting(actions, **settings)
-
-
-@pytest.mark.parametrize("name", ["valve_10", "valve_0", "valve"])
-def test_a_columns_name_does_not_make_choices_continuous(name):
-    rows = without(FEW, "action") | {name: FEW["action"] - 1}
-    with pytest.raises(LogError, match=r"labels=\[-1, 0, 1\]"):
-        read_transitions(rows, 0.9, action=name)
-
-
-def test_listed_states_take_their_own_next_states():
-    swapped = joined(read_transitions(FEW, 0.9, state=["state_1", "state_0"]))
-    np.testing.assert_equal(swapped.next_states[:, 0], FEW["next_state_1"])
-
-
-def test_unused_columns_may_hold_anything(tmp_path):
-    clean, mixed = read_transitions(FEW, 0.9), [1, "a", None, {"b": [2]}, 0.5] * 10
-    extras = {"metadata/algorithm": "SAC", "infos": {"qpos": np.ones(3)}, "note": mixed}
-    frame = pd.DataFrame(FEW).assign(note=mixed)
-    frame.to_json(tmp_path / "log.jsonl", orient="records", lines=True, double_precision=15)
-    np.savez(tmp_path / "log.npz", **FEW, note=np.array(mixed, object), version=3)
-    for source in (FEW | extras, frame, tmp_path / "log.npz"):
-        assert_same(read_transitions(source, 0.9), clean)
-    rewards = joined(read_transitions(tmp_path / "log.jsonl", 0.9)).rewards
-    np.testing.assert_allclose(rewards, FEW["reward"], atol=1e-14)
-
-
 def test_an_archives_pickles_are_never_loaded(tmp_path):
     np.savez(tmp_path / "log.npz", **FEW | {"reward": FEW["reward"].astype(object)})
     with pytest.raises(LogError, match=r"column 'reward'.*allow_pickle=False"):
@@ -322,67 +103,6 @@ def test_a_workbook_has_its_log_found_and_its_faults_placed(tmp_path):
         read_transitions(save(one=FEW | {"reward": np.insert(FEW["reward"][1:], 7, np.nan)}), 0.9)
     with pytest.raises(LogError, match=r"sheets \['one', 'two'\]"):
         read_transitions(save(one=FEW, two=FEW), 0.9)
-
-
-def test_the_domain_can_be_given_in_whole_or_in_part():
-    domain = da.Domain(da.Box([0, 0], [1, 1]), da.Discrete(4), 0.5)
-    log = read_transitions(FEW, domain=domain)
-    assert (log.domain, set(joined(log).discounts)) == (domain, {0, 0.5})
-    with pytest.raises(SettingsError, match=r"domain's is 0\.5"):
-        read_transitions(FEW, 0.9, domain=domain)
-    with pytest.raises(SettingsError, match="needs its discount"):
-        read_transitions(FEW)
-    with pytest.raises(LogError, match="domain's have 1"):
-        read_transitions(FEW, domain=domain.replace(states=da.Box(0, 1)))
-    angles, constant = np.linspace(-3.1, 3.1, 50), np.full(50, 2)
-    rows = FEW | {
-        "state_0": angles,
-        "next_state_0": angles,
-        "state_1": constant,
-        "next_state_1": constant,
-    }
-    box = read_transitions(rows, 0.9, periodic=[0]).domain.states
-    assert box == da.Box([-np.pi, 1.5], [np.pi, 2.5], periodic=[0])
-    box = read_transitions(rows, 0.9, periodic={1: (0, 24)}).domain.states
-    assert box == da.Box([-3.1, 0], [3.1, 24], periodic=[1])
-    with pytest.raises(LogError, match="does not tell its period"):
-        read_transitions(rows, 0.9, periodic=[1])
-
-
-@pytest.mark.parametrize("name", FEW)
-@pytest.mark.parametrize("bad", [None, np.nan, np.inf])
-def test_a_bad_cell_is_placed(tmp_path, monkeypatch, name, bad):
-    monkeypatch.setattr(parts, "_RUN", 10)
-    values = FEW[name].astype(float).tolist()
-    values[37] = bad
-    parquet.write_table(pa.table(FEW | {name: values}), tmp_path / "a.parquet", row_group_size=10)
-    with pytest.raises(LogError, match=rf"a\.parquet, row 37 \(counting from 0\), column '{name}'"):
-        read_transitions(tmp_path, 0.9)
-
-
-@pytest.mark.parametrize(
-    ("rows", "message"),
-    [
-        (without(FEW, "reward") | {"rewards": FEW["reward"]}, "no column 'reward'.*'rewards'"),
-        (without(FEW, "terminated"), "terminated=False"),
-        (without(FEW, "state_0"), "no 'state_0'"),
-        (without(FEW, "state_1"), "no 'state_1'"),
-        (without(FEW, "next_state_1"), "no 'next_state_1'"),
-        (FEW | {"State 1": FEW["reward"]}, "both 'State 1' and 'state_1'"),
-        (FEW | {"action_0": FEW["reward"]}, "both 'action' and 'action_0'"),
-        (FEW | {"reward": np.ones((50, 2))}, "2 numbers, where 1"),
-        (FEW | {"reward": FEW["reward"][1:]}, "differ in length"),
-        (FEW | {"reward": [1, "a"] * 25}, "row 1 .*column 'reward' holds 'a'"),
-        (FEW | {"terminated": FEW["action"]}, "holds 2. Write true"),
-        (FEW | {"state_0": np.arange(50).astype("datetime64[s]")}, "type timestamp"),
-        (FEW | {"state_0": [[1], [1, 2]] * 25}, "row 1 .*holds 2 numbers"),
-        (TABLE.slice(0, 0), "no transitions"),
-        ([1, 2], "from a list"),
-    ],
-)
-def test_a_table_that_is_no_log_is_refused(rows, message):
-    with pytest.raises(LogError, match=message):
-        read_transitions(rows, 0.9)
 
 
 @pytest.mark.parametrize(
@@ -450,3 +170,26 @@ def test_kept_rollouts_are_a_log(tmp_path):
     shutil.rmtree(run / "rollouts")
     with pytest.raises(LogError, match="keep_rollouts=True"):
         read_transitions(run)
+
+
+def test_a_damaged_archive_is_refused(tmp_path):
+    np.savez_compressed(path := tmp_path / "log.npz", **FEW)
+    content = bytearray(path.read_bytes())
+    content[content.index(b".npy") + 24] = 255  # the first byte that is compressed
+    path.write_bytes(content)
+    with pytest.raises(LogError, match="Check that it is whole"):
+        read_transitions(path, 0.9)
+
+
+def test_an_episodes_number_may_be_of_any_length(tmp_path):
+    rows = [{"state": i, "action": 0, "reward": 1, "episode": 2**100 + i // 2} for i in range(4)]
+    (tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    log = read_transitions(tmp_path / "log.jsonl", 0.9, terminated=False, unfinished="drop")
+    assert joined(log).next_states.tolist() == [[1], [3]]
+
+
+def test_a_stated_decimal_mark_leaves_a_workbooks_numbers_alone(tmp_path):
+    rows = {"state": [1.125, 2.375], "action": [0, 1], "reward": ["0,5", 2], "terminated": [0, 1]}
+    pd.DataFrame(rows).to_excel(tmp_path / "log.xlsx")
+    batch = joined(read_transitions(tmp_path / "log.xlsx", 0.9, decimal=","))
+    assert (batch.states.tolist(), batch.rewards.tolist()) == ([[1.125], [2.375]], [0.5, 2])
