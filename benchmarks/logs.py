@@ -1,18 +1,21 @@
 """Solving from logs: car on the hill beside extra trees, and a log that is larger than memory.
 
-python benchmarks/logs.py [hill] [simulator] [large]
+python benchmarks/logs.py [hill] [simulator] [reading] [large]
 """
 
 import resource
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.csv
 import pyarrow.parquet as pq
 from harness import table, timed
+from scipy.signal import lfilter
 
 import distampi as da
 from distampi import truth
@@ -94,6 +97,39 @@ def simulator():
         row(seed, HILL.score(solution.act), seconds)
 
 
+def forms(n):
+    """Independent rows, and episodes of 100 steps with and without their next states."""
+    rng, t = np.random.default_rng(0), np.arange(n)
+    actions, rewards, ended = rng.integers(3, size=n), rng.normal(size=n), t % 100 == 99
+    pushes = np.roll(actions, 1)[:, None] + rng.normal(size=(n, 2))
+    states, marks = lfilter([1], [1, -0.8], pushes, axis=0), {"episode": t // 100, "step": t % 100}
+    steps = columns(states, actions, np.roll(states, -1, axis=0), rewards, ended) | marks
+    return {
+        "independent": columns(rng.random((n, 2)), actions, rng.random((n, 2)), rewards, ended),
+        "episodes": {name: values for name, values in steps.items() if "next" not in name},
+        "episodes with next states": steps,
+    }
+
+
+def cpu_seconds(path):
+    """To check a log, and to check it and serve each shard once."""
+    start, log = time.process_time(), da.read_transitions(path, 0.9)
+    checked = time.process_time()
+    for shard in range(len(log.shard_sizes)):
+        log.read(shard)
+    return checked - start, time.process_time() - start
+
+
+def reading(repeats=7):
+    row = table("format", "rows", "log", "reading, CPU s", "and serving, CPU s")
+    for kind, n in ("parquet", 10**6), ("parquet", 6 * 10**6), ("csv", 10**6):
+        for name, rows in forms(n).items():
+            with tempfile.TemporaryDirectory() as folder:
+                write = pq.write_table if kind == "parquet" else pyarrow.csv.write_csv
+                write(pa.table(rows), path := Path(folder, f"log.{kind}"))
+                row(kind, f"{n:,}", name, *np.min([cpu_seconds(path) for _ in range(repeats)], 0))
+
+
 def large(rows=10**8, group=10**6):
     with tempfile.TemporaryDirectory() as folder:
         path, rng, writer = Path(folder, "log.parquet"), np.random.default_rng(0), None
@@ -122,6 +158,6 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["solve"]:
         solve_file(sys.argv[2])
     else:
-        parts = {"hill": hill, "simulator": simulator, "large": large}
+        parts = {"hill": hill, "simulator": simulator, "reading": reading, "large": large}
         for name in sys.argv[1:] or parts:
             parts[name]()
