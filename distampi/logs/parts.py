@@ -17,7 +17,7 @@ from distampi.errors import DistampiError, LogError, StorageError
 from distampi.logs.cells import Notation
 
 #: The rows that are decoded at a time, and those of a run of small row groups read together.
-CHUNK, _RUN = 2**17, 2**14
+CHUNK, _RUN = 2**16, 2**14
 _DAMAGE = (pa.ArrowException, OSError, EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error)
 
 

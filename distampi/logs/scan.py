@@ -77,7 +77,7 @@ def _stream(
 ) -> tuple[Survey, Streamed] | None:
     """Link one chunk at a time, and keep none. None if the rows must be sorted first."""
     chaining, timed = not decoder.layout.next_state, False
-    head = Rows.join(list(islice(held, max(1, 2 * CHUNK // held[0].n))))
+    head = Rows.join(list(islice(held, max(1, 4 * CHUNK // held[0].n))))
     if chaining and order.in_order(head, decoder) is not head:
         return None
     habits, survey, cuts, lasts = habits_of(head, decoder), Survey(), [], []
