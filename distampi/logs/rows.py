@@ -1,6 +1,6 @@
 """A log's rows as checked arrays, with a place in the log for every fault."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -54,18 +54,27 @@ class Rows(NamedTuple):
         same[:-1] = self.episodes[1:] == self.episodes[:-1] if len(self.episodes) else True
         return same
 
+    @property
+    def same_part(self) -> Array:
+        """For each row, whether the next one is in the same file."""
+        return np.append((self.places[1:] ^ self.places[:-1]) < PART, False)
+
     def at(self, rows: Array | slice) -> "Rows":
         return Rows(*(column[rows] if len(column) else ABSENT for column in self))
 
     @staticmethod
-    def join(chunks: Sequence["Rows"]) -> "Rows":
+    def join(chunks: Iterable["Rows"]) -> "Rows":
         """Always a copy. One column stands for several, as where a chunk has no actions."""
 
         def joined(*parts: Array) -> Array:
-            widest = max(part.shape[1:] for part in parts)
-            return np.concatenate([np.broadcast_to(part, (len(part), *widest)) for part in parts])
+            if len(shapes := {part.shape[1:] for part in parts}) > 1:
+                parts = tuple(np.broadcast_to(part, (len(part), *max(shapes))) for part in parts)
+            return np.concatenate(parts)
 
-        return Rows(*map(joined, *chunks))
+        return Rows(*map(joined, *(rows for rows in chunks if rows.n)))
+
+
+NO_ROWS = Rows(*[ABSENT] * len(Rows._fields))
 
 
 class Decoder:
@@ -75,24 +84,32 @@ class Decoder:
         self.parts, self.settings, self.coder = parts, settings, actions.Coder(settings)
         self.layouts = lay_out_all(parts, settings)
         self.layout, self._widths = self.layouts[0], {"reward": 1}
+        #: The spans that have been read, each under the place of its first row.
+        self.spans: dict[int, Any] = {}
 
-    def fault(self, place: int, fault: str, role: str | None = None) -> LogError:
+    def fault(self, place: int, fault: str, column: str | None = None) -> LogError:
         index, row = divmod(int(place), PART)
-        column = f", column {getattr(self.layouts[index], role)[0]!r}" if role else ":"
-        return LogError(f"{self.parts[index].where(row)}{column} {fault}")
+        within = f", column {column!r}" if column else ":"
+        return LogError(f"{self.parts[index].where(row)}{within} {fault}")
 
-    def rows(self, place: int, span: Any) -> Iterator[Rows]:
-        """Those of one span of a part, from the place of its first."""
-        for batch in self.parts[place // PART].batches(span, self.layouts[place // PART].names):
+    def all_rows(self) -> Iterator[Rows]:
+        for index, part in enumerate(self.parts):
+            place = index * PART
+            for span in part.spans:
+                self.spans[place] = span
+                for rows in self.rows(place):
+                    place += rows.n
+                    yield rows
+
+    def rows(self, place: int) -> Iterator[Rows]:
+        """Those of the span that begins at this place."""
+        index = place // PART
+        for batch in self.parts[index].batches(self.spans[place], self.layouts[index].names):
             yield self._decode(batch, place)
             place += len(batch)
 
     def _decode(self, batch: pa.RecordBatch, place: int) -> Rows:
-        index, offset = divmod(place, PART)
-        part, layout, settings = self.parts[index], self.layouts[index], self.settings
-
-        def fault(name: str, row: int, text: str) -> LogError:
-            return LogError(f"{part.where(offset + row)}, column {name!r} {text}")
+        part, layout = self.parts[place // PART], self.layouts[place // PART]
 
         def read(role: str, convert: Callable[[pa.Array], Array]) -> list[Array]:
             found = []
@@ -100,7 +117,7 @@ class Decoder:
                 try:
                     found.append(convert(batch.column(name)))
                 except CellError as error:
-                    raise fault(name, error.row, error.fault) from None
+                    raise self.fault(place + error.row, error.fault, name) from None
                 except pa.ArrowException as error:
                     text = f"cannot be read as the {role}: {error}. Convert it to numbers or text."
                     raise LogError(f"{part}, column {name!r} {text}") from None
@@ -115,17 +132,18 @@ class Decoder:
                     cell = batch.column(name)[row].as_py()
                     shown = "is empty or NaN" if cell is None else f"holds {cell!r}"
                     shown = shown if str(cell).strip() else "is empty"
-                    raise fault(name, row, f"{shown}. Fill in a finite value, or remove the row.")
+                    text = f"{shown}. Fill in a finite value, or remove the row."
+                    raise self.fault(place + row, text, name)
             values = np.column_stack(columns) if columns[1:] else columns[0].reshape(len(batch), -1)
             kind = role.removeprefix("next_")
             if excused.all():  # empty lists do not show their width
                 return np.full((len(batch), self._widths.get(kind, 1)), values[:, :1])
             if values.shape[1] != (width := self._widths.setdefault(kind, values.shape[1])):
-                raise fault(
-                    name,
-                    0,
+                raise self.fault(
+                    place,
                     f"makes a {role} of {values.shape[1]} numbers, where {width} are expected. "
                     "Give every file and row the same columns, and next states like the states.",
+                    name,
                 )
             return values
 
@@ -142,16 +160,16 @@ class Decoder:
         taken, following = filled("action", chosen, closing), read("next_state", numbers)
         try:
             if not closing.all():
-                actions.check(taken, "discrete" if settings.labels else settings.space)
+                actions.check(taken, "discrete" if self.settings.labels else self.settings.space)
         except CellError as error:
-            raise fault(", ".join(layout.action), error.row, error.fault) from None
-        ended = partial(kept.terminations, gamma=settings.discount) if kept.is_block(part) else None
+            raise self.fault(place + error.row, error.fault, ", ".join(layout.action)) from None
+        stored = partial(kept.terminations, gamma=self.settings.discount)
         return Rows(
             states,
             taken,
             filled("reward", paid, closing)[:, 0],
             filled("next_state", following, _empty(following)) if following else ABSENT,
-            flag("terminated", ended or cells.flags),
+            flag("terminated", stored if kept.is_block(part) else cells.flags),
             flag("truncated"),
             next(iter(read("episode", cells.identifiers)), ABSENT),
             next(iter(read("time", partial(cells.times, notation=part.notation))), ABSENT),
