@@ -53,7 +53,7 @@ class ByEpisodes:
             figures |= self._conclude(best, endless=bool(outcome.regression.rows.discounts.all()))
             if (accurate := best.within(ACCURATE, 0)) or not may_go_on:
                 return figures | finish(run, state, None if accurate else best)
-        self._next_stage(score)
+        self._next_stage(score, paired=outcome.draw.paired > 1)
         return figures
 
     @property
@@ -179,10 +179,14 @@ class ByEpisodes:
         short = self.state.steps < stages.most_steps(self.run.source.domain.criterion)
         return free and short and not isinstance(self.run.backup, Minimax)
 
-    def _next_stage(self, score: Score) -> None:
-        """m steps leave γᵐ of a target to Q, so m grows with the gap between claim and return."""
+    def _next_stage(self, score: Score, *, paired: bool) -> None:
+        """m steps leave γᵐ of a target to Q, so m grows with the gap between claim and return.
+
+        Longer steps also add noise, but hardly to the gaps between `paired` actions.
+        """
         state, close = self.state, score.within(CLOSE)
-        factor = 4 if not state.stage or not score.within(ACCURATE) else 1 if close else 2
+        lengthens = (paired and not state.stage) or not score.within(ACCURATE)
+        factor = 4 if lengthens else 1 if close else 2
         if self._may_lengthen:
             state.steps = min(
                 factor * state.steps, stages.most_steps(self.run.source.domain.criterion)
@@ -197,7 +201,9 @@ class ByEpisodes:
         run, state, best = self.run, self.state, self.state.best
         assert best
         criterion = run.source.domain.criterion
-        most = check.episodes_for(run, run.n * max(0.5 * criterion.length, 8))
+        most = check.episodes_for(
+            run, run.n * max(0.5 * criterion.length * criterion.discounted, 8)
+        )
         offsets = (
             endless
             and criterion.discounted

@@ -173,7 +173,10 @@ class Default:
     def _regression(
         self, draw: Draw, policy: Policy, evaluation: Evaluation
     ) -> tuple[Regression, Settings]:
-        """A stage's first iteration chooses its settings. On-policy, each has new centres."""
+        """A stage's first iteration chooses its settings. On-policy, each has new centres.
+
+        Their mean then has them all, which is too slow where one decision reads Q at many points.
+        """
         run, state, on_policy = self.run, self.state, self.state.on_policy
         last = state.current.used(run) if state.current.settings else None
         archive = run.archive(state.iteration, evaluation.rollout_steps)
@@ -185,6 +188,6 @@ class Default:
             state.share = regression.share
             return regression, regression.settings
         centers = getattr(getattr(policy.q, "features", None), "centers", None)
-        moves = on_policy and not self._mixes
+        moves = on_policy and not self._mixes and policy.reads == 1
         regression.adopt(last, on_policy=on_policy, centers=None if moves else centers)
         return regression, last
