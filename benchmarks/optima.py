@@ -32,7 +32,11 @@ def max_call(problem, solution):
     )
     gain, errors = paid[0] - paid[1], 2 / np.sqrt(paid.shape[1])
     ours = f"{paid[0].mean():.3f} ± {errors * paid[0].std():.3f}"
-    return ours, f"{gain.mean():.3f} ± {errors * gain.std():.3f} less", seconds
+    return (
+        ours,
+        f"{paid[1].mean():.3f}; ours {gain.mean():+.3f} ± {errors * gain.std():.3f}",
+        seconds,
+    )
 
 
 def lost_sales(problem, solution):

@@ -31,9 +31,10 @@ class Batch(NamedTuple):
     #: Each row's weight in the regression, from 0 to 1. They are all 1 if it is absent.
     weights: Array = ABSENT
     #: With hints, `states` and `actions` are in the regression's coordinates, and `targets` leave
-    #: out the `known` reward. For m = ∞, `next_points` are the next pairs in those coordinates.
+    #: out the `known` reward. The last two are the same for the policy's pairs at `next_states`.
     known: Array = ABSENT
     next_points: Array = ABSENT
+    next_known: Array = ABSENT
 
     @property
     def n(self) -> int:

@@ -121,8 +121,9 @@ def _queue_backup(value, arrivals, out):
         rest = arrivals * (value[min(i + 1, top), j, k] + value[i, j, min(k + 1, top)])
         rest += value[i, max(j - 1, 0), k]
         first = value[i - 1, j + 1, k] if i and j < top else value[i, j, k]
-        out[i, j, k, 0] = i + j + k + (rest + 2 * first) / (2 * arrivals + 3)
-        out[i, j, k, 1] = i + j + k + (rest + 2 * value[i, j, max(k - 1, 0)]) / (2 * arrivals + 3)
+        third = value[i, j, max(k - 1, 0)]
+        out[i, j, k, 0] = i + j + k + (rest + 2 * (first if i else third)) / (2 * arrivals + 3)
+        out[i, j, k, 1] = i + j + k + (rest + 2 * (third if k else first)) / (2 * arrivals + 3)
 
 
 def queue_jobs(problem, actions=None):
@@ -152,7 +153,7 @@ def _simulated_jobs(actions, arrivals, steps):
             )
         elif u < 1:
             j -= j > 0
-        elif actions[i, j, k]:
+        elif (actions[i, j, k] and k) or not i:
             k -= k > 0
         elif i and j < len(actions) - 1:
             i, j = i - 1, j + 1

@@ -40,6 +40,13 @@ def draw(probs: Array, rng: np.random.Generator) -> Array:
     return out
 
 
+def reads(space: Actions, temperature: float = 0.0) -> int:
+    """About how many actions one decision looks at."""
+    if not isinstance(space, Box):
+        return space.n
+    return 4 * len(space.choices) * order(space.quantity, temperature) ** space.quantity.dim
+
+
 class Choice(NamedTuple):
     """A decision, with the actions that the columns of its probabilities stand for.
 
@@ -116,19 +123,13 @@ class Policy:
     @property
     def chunk(self) -> int:
         """How many states to decide at once, so that the arrays stay small."""
-        if isinstance(space := self.space, Box):
-            box = space.quantity
-            columns = 4 * len(space.choices) * order(box, self.temperature) ** box.dim
-        else:
-            columns = space.n
-        return max(64, 2**19 // columns // (4 if self.hints else 1))
+        return max(64, 2**19 // reads(self.space, self.temperature) // (4 if self.hints else 1))
 
     @property
     def reads(self) -> int:
         """About how many points of the regression one decision reads."""
-        if not (self.hints and self.hints.has("afterstate")):
-            return 1
-        return 2**17 // self.chunk
+        after = self.hints and self.hints.has("afterstate")
+        return reads(self.space, self.temperature) if after else 1
 
     def at(self, states: Array, actions: Array) -> Array:
         """Q at one action per state."""

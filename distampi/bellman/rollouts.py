@@ -8,7 +8,6 @@ import numpy as np
 
 from distampi.batch import Batch, Tally
 from distampi.bellman.policy import Choice, Policy, draw
-from distampi.problems.hints import Hints
 from distampi.problems.protocol import Simulator
 from distampi.sampling.noise import Noise
 from distampi.spaces import Array
@@ -132,7 +131,7 @@ def with_targets(batch: Batch, policy: Policy, feasible: Feasible) -> Batch:
 def with_next_policy(batch: Batch, policy: Policy, feasible: Feasible) -> Batch:
     """Add what m = ∞ needs: the policy at the next states, and the targets less their Q."""
     if policy.hints:
-        return _with_next_pair(batch, policy, policy.hints, feasible)
+        return _with_next_pair(batch, policy, feasible)
     alive, targets = _alive(batch.discounts), batch.rewards.copy()
     next_policy = np.zeros((batch.n, policy.q.actions.size))
     if len(following := batch.next_states[alive]):
@@ -146,15 +145,33 @@ def with_next_policy(batch: Batch, policy: Policy, feasible: Feasible) -> Batch:
     return batch._replace(targets=targets, next_policy=next_policy)
 
 
-def _with_next_pair(batch: Batch, policy: Policy, hints: Hints, feasible: Feasible) -> Batch:
-    """With hints each action has coordinates of its own, so one drawn action stands for all."""
-    alive, targets, features = _alive(batch.discounts), _unknown(batch), policy.q.actions
-    points, next_policy = batch.states.copy(), np.zeros((batch.n, features.size))
+def _next_pairs(batch: Batch, policy: Policy, feasible: Feasible) -> tuple[Batch, Array]:
+    """Add the coordinates of one action drawn at each next state. Its other part comes with it."""
+    assert policy.hints
+    alive, points, moves = _alive(batch.discounts), batch.states.copy(), batch.actions.copy()
+    known = np.zeros(batch.n)
     if len(following := batch.next_states[alive]):
         rng = np.random.default_rng(zlib.crc32(following[:64].tobytes()))
         actions, bonus = act(policy, following, feasible(following), rng)
-        points[alive], moves = hints.view(following, actions)
-        mix = features.mix(moves)
-        next_policy[alive] = np.column_stack([mix.column(j) for j in range(features.size)])
-        targets[alive] += batch.discounts[alive] * (bonus + hints.known(following, actions))
-    return batch._replace(targets=targets, next_policy=next_policy, next_points=points)
+        points[alive], moves[alive] = policy.hints.view(following, actions)
+        known[alive] = bonus + policy.hints.known(following, actions)
+    return batch._replace(next_points=points, next_known=known), moves
+
+
+def _with_next_pair(batch: Batch, policy: Policy, feasible: Feasible) -> Batch:
+    """With hints each action has coordinates of its own, so one drawn action stands for all."""
+    (batch, moves), features = _next_pairs(batch, policy, feasible), policy.q.actions
+    mix = features.mix(moves)
+    return batch._replace(
+        targets=_unknown(batch) + batch.discounts * batch.next_known,
+        next_policy=np.column_stack([mix.column(j) for j in range(features.size)]),
+    )
+
+
+def with_held_targets(batch: Batch, policy: Policy, feasible: Feasible, *, anew: bool) -> Batch:
+    """Targets by the next afterstates that the block holds. They are chosen `anew` if so asked."""
+    if anew or not len(batch.next_known):
+        batch = _next_pairs(batch, policy, feasible)[0]
+    later = batch.next_known + policy.q(batch.next_points, batch.actions)
+    later = later.clip(*policy.limits) if policy.limits else later
+    return batch._replace(targets=_unknown(batch) + batch.discounts * later)

@@ -11,7 +11,7 @@ import numpy as np
 
 from distampi.batch import Batch, Tally
 from distampi.bellman.policy import Policy
-from distampi.bellman.rollouts import roll_out
+from distampi.bellman.rollouts import act, roll_out
 from distampi.data.simulated import Simulated, block_size
 from distampi.data.source import generator
 from distampi.problems.protocol import Simulator
@@ -20,8 +20,11 @@ from distampi.sampling.generator import RowGenerator
 from distampi.sampling.noise import MOST_AXES, Noise, sobol
 from distampi.spaces import Array, Box
 
-#: The share of the states that lie near visited ones. The rest keep the whole box covered.
-ON_POLICY = 0.75
+#: The share of the states that keep the whole box covered, while the rest lie near visited ones.
+#: Beyond three axes they cover it ever worse, and their share falls with the square of the axes.
+ANYWHERE = 0.25
+#: With an afterstate, the share of the rows that take the policy's action, where Q is then read.
+LED = 0.5
 #: How far they lie from those: between these shares of the visited states' own spread.
 _NEAREST, _FARTHEST = 0.01, 0.2
 #: Actions are paired if each then has so many states, in all and in a group of blocks.
@@ -102,11 +105,14 @@ class Design:
     def _states(self, simulator: Simulator, rng: np.random.Generator) -> Array:
         states, box = simulator.states(n := self.rows(1), rng), simulator.domain.states
         if self.visited is not None:
-            near = np.flatnonzero(rng.random(n) < (ON_POLICY if self.t is None else 1))
+            anywhere = ANYWHERE * min(3 / len(self.lengths), 1) ** 2 * (self.t is None)
+            near = np.flatnonzero(rng.random(n) >= anywhere)
             radius = _NEAREST * (_FARTHEST / _NEAREST) ** rng.random((len(near), 1))
             spread = np.maximum(self.visited.std(axis=0), 0.05 * box.width)
             moves = radius * rng.normal(0, spread, (len(near), box.dim))
             moves *= not simulator.has("sample_states")  # then not every point need be a state
+            if self.t is not None:  # paths are fresh, and all may start at one point
+                moves *= rng.random((len(near), 1)) < 0.5
             states[near] = box.moved(rng.choice(self.visited, len(near)), moves, rng)
         return states
 
@@ -146,11 +152,15 @@ class Design:
             turned = (numbers[:choosing] + turn / self.paired) % 1
             return simulator.actions(states, RowGenerator(acting.bit_generator, turned))
 
-        leading = numbers[choosing:]
+        taken, leading = actions(turn), numbers[choosing:]
+        if self.policy and self.policy.reads > 1:
+            led = np.flatnonzero(rng.random(len(states)) < LED)
+            taken[led] = act(self.policy, states[led], simulator.feasible(states[led]), acting)[0]
         if viewed:
-            leading = along(simulator.hints.view(states, actions(0))[0] / self.lengths, shocks, rng)
+            points = simulator.hints.view(states, actions(0) if turn else taken)[0]
+            leading = along(points / self.lengths, shocks, rng)
         noise = Noise(simulator.draws, len(states), rng, leading) if self.noisy else None
-        pairs = states[:size], actions(turn)[:size]
+        pairs = states[:size], taken[:size]
         return roll_out(simulator, self.policy, *pairs, self.steps, acting, noise)
 
     def describe(self, block: int) -> str:

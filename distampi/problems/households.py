@@ -40,7 +40,7 @@ class Saving(Spec):
     ) -> tuple[Array, Array, Array]:
         employed = rng.random(len(states)) < np.where(states[:, 1], 1 - self.firing, self.hiring)
         cash = self.interest * (states[:, 0] - actions[:, 0]) + np.where(employed, 1, self.benefit)
-        following = np.column_stack([np.minimum(cash, self.most), employed])
+        following = np.column_stack([cash, employed])
         return following, self.known_reward(states, actions), np.zeros(len(cash), bool)
 
     def action_bounds(self, states: Array) -> tuple[float, Array]:

@@ -17,9 +17,9 @@ _EVENTS = np.array([[1.0, 0, 0], [0, 0, 1], [0, -1, 0], [-1, 1, 0], [0, 0, -1]])
 class CrissCross(Spec):
     """As in Dai and Gluzman (2022). The mean number of jobs is to be least.
 
-    Jobs of classes 1 and 3 each arrive at the rate `arrivals`, and share a server of rate 2. Action
-    0 gives it to class 1, whose jobs go on to a second server of rate 1. A step is one event of the
-    uniformised chain. A queue that holds `room` jobs takes no more.
+    Jobs of classes 1 and 3 each arrive at the rate `arrivals`, and share a server of rate 2. Jobs
+    of class 1 go on to a second server of rate 1. The action is the class that goes first if both
+    wait. A step is one event of the uniformised chain. A queue that holds `room` jobs takes no more.
     """
 
     kind: Literal["criss_cross"] = "criss_cross"
@@ -39,7 +39,8 @@ class CrissCross(Spec):
     ) -> tuple[Array, Array, Array]:
         ends = np.cumsum([self.arrivals, self.arrivals, 1])
         event = np.searchsorted(ends, (ends[-1] + 2) * rng.random(len(states)))
-        following = states + _EVENTS[event + (event == 3) * actions]
+        third = np.where(actions == 1, states[:, 2] > 0, states[:, 0] == 0)
+        following = states + _EVENTS[event + (event == 3) * third]
         blocked = ((following < 0) | (following > self.room)) @ np.ones(3, bool)
         following[blocked] = states[blocked]
         return following, self.known_reward(states, actions), np.zeros(len(states), bool)

@@ -33,6 +33,8 @@ from distampi.tuning.selection import Prior
 
 #: Q is smoother further from the end, so settings are chosen anew at so many times the distance.
 FURTHER = 4
+#: They are also chosen anew once the residuals' share of the targets has grown so many times.
+WORSE = 2
 #: The samples of a first sweep that only finds the paths, or the cost, of a larger one.
 _FIRST = 4096
 #: The most paths, and the most numbers in all of their states.
@@ -125,22 +127,26 @@ class Backward:
             1,
             0.0,
         )
+        misfit = math.inf
         for distance, t in enumerate(reversed(range(self._periods)), 1):
             draw = self._draw(t, paths[t] if paths else None, run.lengths(kernel))
             share = last.share if last else 1.0
             regression = Regression(run, draw, following, kernel, None, share, t, once=True)
-            if last and distance < due:
+            stored, fit, spread = state.priors.get(str(t)), None, regression.rows.targets.std()
+            if last and distance < due and not stored:
                 regression.follow(last)
-            else:
-                stored = state.priors.get(str(t))
+                fit = regression.solve(following)
+            if not fit or fit.noise > WORSE * misfit * spread:
                 regression.choose(Rollout(steps=1), prior=Prior.of(stored) if stored else None)
                 due = distance * FURTHER if regression.prior.searched else distance + 1
                 state.priors = state.priors | {str(t): regression.prior.plain()}
-            fit = regression.solve(following)
+                fit = regression.solve(following)
+                misfit = fit.noise / (spread or 1) + 1e-6
             following, kernel = run.policy(fit.q, t=t), regression.settings.kernel
             answers.append(Answer.of(following, regression.settings))
             last = regression
             variance = run.level_noise(fit, draw.n) ** 2 + run.source.domain.gamma**2 * variance
+        assert fit
         return answers[::-1], regression, fit, math.sqrt(variance)
 
     def _draw(self, t: int, visited: Array | None, lengths: Array) -> Draw:

@@ -116,9 +116,11 @@ class Run:
         return Batch(*self.source.hints.view(*self.pairs[:2]))
 
     def lengths(self, kernel: Kernel) -> Array:
-        """Its length scales over the regression's states, in their own units."""
-        domain = self.fitted.domain
-        return kernel.lengthscales(kernel_axes(domain))[: domain.states.dim] * domain.states.width
+        """The distances along the regression's axes within which rows count as neighbours."""
+        box = (domain := self.fitted.domain).states
+        lengths = kernel.lengthscales(kernel_axes(domain))[: box.dim].copy()
+        lengths[list(box.categorical)] = lengths.min() / 16  # each has a law of its own
+        return lengths * box.width
 
     def _try(self, rows: int, rng: np.random.Generator, t: int | None = None) -> tuple[Array, ...]:
         assert isinstance(self.source, Simulated)

@@ -10,7 +10,7 @@ from distampi.data.simulated import Simulated
 from distampi.data.source import generator
 from distampi.errors import ProblemError
 from distampi.evaluation import Rollout
-from distampi.schemes import check, stages
+from distampi.schemes import check, growth, stages
 from distampi.schemes.base import Run
 from distampi.schemes.check import Check
 from distampi.schemes.stages import ACCURATE, CLOSE, GAIN, Score
@@ -42,18 +42,19 @@ class ByEpisodes:
         assert state.best_score
         best, figures = state.best_score, figures_of(score.check)
         leaves = not (state.stage or last) and self._flawed(score)
-        if not (leaves or (self._perfect(score) and state.on_policy)) and self._averages(
-            score, last
-        ):
+        hurries = state.count > 1 and growth.hurries(run, outcome.seconds)
+        done = leaves or hurries or (self._perfect(score) and state.on_policy)
+        if not done and self._averages(score, last):
             return figures
         options = self._may_lengthen or state.follows or not state.stage
         may_go_on = options and state.stage + 1 < stages.MOST_STAGES
         promising = leaves or self._may_gain(score) or not best.within(ACCURATE)
         if not (may_go_on and promising):
-            figures |= self._conclude(best, endless=bool(outcome.regression.rows.discounts.all()))
+            endless = bool(outcome.regression.rows.discounts.all())
+            figures |= {} if hurries else self._conclude(best, endless=endless)
             if (accurate := best.within(ACCURATE, 0)) or not may_go_on:
                 return figures | finish(run, state, None if accurate else best)
-        self._next_stage(score, paired=outcome.draw.paired > 1)
+        self._next_stage(score, outcome)
         return figures
 
     @property
@@ -86,7 +87,8 @@ class ByEpisodes:
             run.longest = state.longest = 2 ** int(np.clip(np.log2(32 * forgets), 8, 12))
         count = self._episodes()
         if run.ranks and not state.random:
-            state.random = self._check(None, check.episodes_for(run, 0))[0]
+            # Their states keep a first policy that is stuck somewhere from being all that is seen.
+            state.random, state.visited = self._check(None, check.episodes_for(run, 0))
         if count != state.episodes and state.best_score and run.ranks:
             state.best_score = replace(state.best_score, check=self._check(state.best, count)[0])
         found, visited = self._check(state.current, count)
@@ -179,14 +181,19 @@ class ByEpisodes:
         short = self.state.steps < stages.most_steps(self.run.source.domain.criterion)
         return free and short and not isinstance(self.run.backup, Minimax)
 
-    def _next_stage(self, score: Score, *, paired: bool) -> None:
+    def _next_stage(self, score: Score, outcome: Outcome) -> None:
         """m steps leave γᵐ of a target to Q, so m grows with the gap between claim and return.
 
-        Longer steps also add noise, but hardly to the gaps between `paired` actions.
+        Longer steps also add noise, but hardly to the gaps between paired actions. So with those
+        it grows at least once, and until Q settles in a few fits.
         """
         state, close = self.state, score.within(CLOSE)
-        lengthens = (paired and not state.stage) or not score.within(ACCURATE)
-        factor = 4 if lengthens else 1 if close else 2
+        factor = 1 if close else 2 if score.within(ACCURATE) else 4
+        if outcome.policy.reads > 1 and state.follows and not state.stage:
+            factor = 1  # one function has to learn small gaps, so first see what better states do
+        elif outcome.draw.paired > 1:
+            slow = 2 ** round(math.log2(max(outcome.fits / stages.FEW_FITS, 1)))
+            factor = max(factor, slow, 1 if state.stage else 4)
         if self._may_lengthen:
             state.steps = min(
                 factor * state.steps, stages.most_steps(self.run.source.domain.criterion)

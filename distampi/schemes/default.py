@@ -72,7 +72,7 @@ class Default:
         run, state, evaluation = self.run, self.state, self._evaluation
         run.n, run.longest = state.n, state.longest or run.longest
         before, steps = state.current.policy(run), evaluation.rollout_steps
-        phase, reason = self._phase, state.reason
+        phase, reason, left = self._phase, state.reason, run.budget.left
 
         draw = self._draw(before, steps)
         regression, settings = self._regression(draw, before, evaluation)
@@ -95,6 +95,7 @@ class Default:
             rows,
             run.source.feasible,
             steps=evaluation.horizon,
+            repeats=regression.repeats,
             average=domain.average,
         )
 
@@ -121,9 +122,12 @@ class Default:
             first = state.stage == -len(self._warm_up)
             state.begin_stage("Q has a shape" if first else "more samples")
         else:
-            figures |= self._judge(Outcome(draw, regression, policy, fit, level_error))
+            seconds = left - run.budget.left if run.seconds else 0.0
+            figures |= self._judge(
+                Outcome(draw, regression, policy, fit, level_error, fits, seconds)
+            )
             if state.status != "unfinished":
-                growth.grow(run, state)
+                growth.grow(run, state, seconds)
         change = float(np.abs(run.at_probes(policy.q) - run.at_probes(before.q)).max())
         figures |= {"fits": fits, "change": change}
         ledger = regression.samples.ledger

@@ -37,11 +37,13 @@ def settle(
     feasible: Feasible,
     *,
     steps: float,
+    repeats: int,
     average: bool,
 ) -> Settled:
     """Fit Q to its own targets until the way that is left is within the statistical error.
 
-    `rows` are some of the samples. `steps` is m. For the `average` reward this is relative value
+    `rows` are some of the samples. `steps` is m, and each call of `fit_to` makes `repeats` fits.
+    For the `average` reward this is relative value
     iteration: what a fit adds to the values' mean is m times the gain, and is taken off again.
     """
     states = np.ascontiguousarray(rows.next_states[rows.discounts > 0][:_WATCHED])
@@ -49,11 +51,15 @@ def settle(
         fit = fit_to(policy)
         return Settled(replace(policy, q=fit.q), fit, 1)
     assert policy.limits
-    mask, kept, (low, high) = feasible(states), float(rows.discounts.mean()), policy.limits
+    mask, kept, (low, high) = (
+        feasible(states),
+        float(rows.discounts.mean()) ** repeats,
+        policy.limits,
+    )
     whole = steps == math.inf
     ahead = 0.0 if whole else kept / (1 - kept) if kept < 1 else REACH
     seen, sizes = [values(policy, states, mask)], []
-    for count in range(1, MOST_FITS + 1):
+    for count in range(1, max(MOST_FITS // repeats, MOST_FITS // 4) + 1):
         fit, earlier = fit_to(policy), policy.earlier
         if isinstance(policy.backup, MirrorDescent) and isinstance(policy.q, QFunction):
             earlier = policy.q + earlier if earlier else policy.q
@@ -64,7 +70,10 @@ def settle(
         exact = bool(rows.discounts.all() and (free == now).all() and not whole)
         shift = np.clip(ahead * _shared(change, count, exact), low - middle, high - middle)
         if average:
-            policy, shift = replace(policy, gain=float(change.mean()) / steps), -now.mean()
+            policy, shift = (
+                replace(policy, gain=float(change.mean()) / steps / repeats),
+                -now.mean(),
+            )
         policy = replace(policy, q=replace(fit.q, offset=fit.q.offset + float(shift)))
         seen.append(np.clip(free + shift, low, high))
         sizes.append(_size(change, exact))
@@ -76,7 +85,7 @@ def settle(
             sizes[-span:]
         ):
             break
-    return Settled(policy, fit, count)
+    return Settled(policy, fit, count * repeats)
 
 
 def _shared(change: Array, count: int, exact: bool) -> float:

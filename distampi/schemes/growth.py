@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from distampi.bellman.policy import reads
 from distampi.bellman.rollouts import values
 from distampi.schemes.base import Run
 from distampi.schemes.state import DefaultState
@@ -12,6 +13,8 @@ from distampi.tuning import capacity, selection
 
 #: Each round has up to so many times the samples of the last.
 FACTOR = 4
+#: A stage is cut short while there is time for so many more of its iterations.
+HURRY = 24
 #: More samples would not help once a round moves the values by less than this share of the scale.
 #: The first holds if the budget was left out, and the second if it was given.
 ENOUGH, ENOUGH_IF_GIVEN = 0.002, 0.00001
@@ -26,6 +29,8 @@ def first_size(run: Run) -> int:
     if not run.seconds:
         return int(most)
     wanted = selection.pilot_size(run.fitted.domain, 2**62)
+    if run.source.hints.has("afterstate"):
+        wanted //= max(1, reads(run.source.domain.actions) // 8)
     if run.source.rows:
         return int(most if most < 4 * FACTOR * wanted else FACTOR * wanted)
     return int(min(most, wanted, affordable(run)))
@@ -60,14 +65,20 @@ def next_sweep(run: Run, seconds: float, moved: float) -> int:
     return int(min(factor * run.n, _most(run))) if factor > 1.25 else run.n
 
 
-def grow(run: Run, state: DefaultState) -> None:
-    """A round has ended. Begin the next from its answer, unless more samples would not help."""
+def hurries(run: Run, seconds: float) -> bool:
+    """Whether, where an iteration takes so long, the time left is better spent on a larger n."""
+    return bool(run.seconds) and run.n < _most(run) and run.budget.left > HURRY * seconds
+
+
+def grow(run: Run, state: DefaultState, seconds: float) -> None:
+    """A round has ended. Begin the next from its answer, unless more samples would not help.
+
+    Its last iteration took so many `seconds`.
+    """
     most, answer = _most(run), state.best or state.current
     if not run.seconds or run.n >= most or _settled(run, state):
         return
-    spent, left = run.seconds - run.budget.left, run.budget.left
-    factor = FACTOR if left > 2 * (spent - state.round_began) else 2
-    state.n, state.round_began = int(min(factor * state.n, most)), spent
+    state.n = int(min(state.n * (FACTOR if hurries(run, 2 * seconds / FACTOR) else 2), most))
     state.status, state.current, state.earlier = "unfinished", answer, answer
     state.steps = answer.settings["evaluation"].get("steps", 1)
     state.stage = min(state.best_score.stage, 1) - 1 if state.best_score else -1
@@ -81,7 +92,7 @@ def _settled(run: Run, state: DefaultState) -> bool:
     score, answer = state.best_score, state.best or state.current
     if not (state.earlier and score and state.status == "converged"):
         return False
-    follows = state.visited is not None and score.stage > 0
+    follows = state.follows and score.stage > 0
     states = state.visited[:2048] if follows else run.pairs.states  # type: ignore[index]
     mask = run.source.feasible(states)
     now, before = (values(each.policy(run), states, mask) for each in (answer, state.earlier))

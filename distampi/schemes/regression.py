@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from distampi.batch import Batch, Samples
+from distampi.bellman.backups import Greedy
 from distampi.bellman.policy import Policy
-from distampi.bellman.rollouts import Feasible, with_targets
+from distampi.bellman.rollouts import Feasible, with_held_targets, with_targets
 from distampi.data.design import SIGNS
 from distampi.data.episodes import listed
 from distampi.data.source import Archive, Draw, Fixed, Labelling, generator
@@ -46,6 +47,7 @@ _LEAST_SHARE = 0.003
 ALIKE = 0.15
 #: The rows of a preconditioner for each centre, where there is only one fit.
 _PILOT = 8
+MOST_REPEATS = 8
 #: Sums of larger rewards would overflow float32.
 _LARGEST_REWARD = 1e30
 
@@ -122,7 +124,7 @@ class Regression:
         )
         with run.setting_up():
             # A smoother kernel rings more around a jump, and strays further where rows are few.
-            smoothest = 1.5 if jumps else 2.5 if on_policy else math.inf
+            smoothest = 1.5 if jumps else 2.5 if on_policy or run.source.steerable else math.inf
             rows = self.rows._replace(weights=self.local.cells.weights.take(self.local.index))
             prior = prior or selection.chosen(method, domain, rows, smoothest, first=first)
         # A grid is even, and a fine one costs the head more than a few rows cost the workers.
@@ -214,8 +216,23 @@ class Regression:
             self.samples, self._kept = run.samples(self._draw, keep=True), True
 
     def fit(self, policy: Policy) -> Fit:
-        """The next Q."""
-        return self._limited(policy, self._evaluation)
+        """The next Q, after `repeats` fits in which the policy's actions are held."""
+        if self.repeats == 1:
+            return self._limited(policy, self._evaluation)
+        for k in range(self.repeats):
+            label = partial(with_held_targets, anew=not k)
+            fit = self._limited(policy, self._evaluation, Labelling(policy, label))
+            policy = replace(policy, q=fit.q)
+        return fit
+
+    @property
+    def repeats(self) -> int:
+        """With an afterstate, choosing the actions costs far more than a fit to them does."""
+        holds = isinstance(self._policy.backup, Greedy) and isinstance(self._evaluation, Rollout)
+        if self._once or not (holds and self._kept):
+            return 1
+        useful = 0.25 * self._run.source.domain.criterion.length / self._evaluation.horizon
+        return int(np.clip(min(self._policy.reads / 3, useful), 1, MOST_REPEATS))
 
     def solve(self, policy: Policy) -> Fit:
         """The fit to targets that never change. If it has weights, those are revised twice."""
@@ -225,9 +242,11 @@ class Regression:
                 break
         return fit
 
-    def _limited(self, policy: Policy, evaluation: Evaluation) -> Fit:
+    def _limited(
+        self, policy: Policy, evaluation: Evaluation, labelling: Labelling | None = None
+    ) -> Fit:
         """The weights are revised after fits 1, 2, 4 and so on. m = ∞ has no targets to bound."""
-        local, samples = self.local, self._labelled(evaluation.labelling(policy))
+        local, samples = self.local, self._labelled(labelling or evaluation.labelling(policy))
         start = self._start if isinstance(self._start, QFunction) else self._zero()
         self.basis.tolerance = self._tolerance * self._precise
         fit = evaluation.fit(self.basis, samples, start, self._run.probes, centred=self._centred)

@@ -15,6 +15,8 @@ ACCURATE, CLOSE, GAIN = 0.08, 0.01, 0.003
 FEWEST, MOST = 4, 8
 #: Each stage of the warm-up has so many times the samples of the last.
 MORE_SAMPLES = 8
+#: Each fit carries a reward m steps back. m is long enough once Q settles in so many.
+FEW_FITS = 8
 MOST_STEPS, MOST_STAGES = 64, 5
 
 

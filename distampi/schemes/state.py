@@ -78,9 +78,8 @@ class DefaultState:
     score: Score | None = None
     best: Answer | None = None
     best_score: Score | None = None
-    #: A full-size iteration's samples, the seconds at which they last grew, and the answer then.
+    #: A full-size iteration's samples, and the answer before they last grew.
     n: int = 0
-    round_began: float = 0.0
     earlier: Answer | None = None
     #: Whether the stage has gained on those before it.
     gained: bool = False

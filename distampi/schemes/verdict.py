@@ -24,6 +24,9 @@ class Outcome(NamedTuple):
     fit: Fit
     #: The standard deviation that noise leaves in the level of the stage's mean.
     level_error: float
+    #: Its fits, and the seconds that it has taken so far.
+    fits: int
+    seconds: float
 
 
 def gain_over(found: Check, random: Check | None) -> float:

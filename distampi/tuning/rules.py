@@ -92,6 +92,9 @@ def peak_density(source: Law) -> float:
 def grid(given: Grid, domain: Domain, kernel: Kernel, ridge: float, n: int, density: float) -> Grid:
     dim, share = domain.states.dim, density / action_count(domain)
     cells = np.atleast_1d(given.cells or resolution(kernel, dim, ridge / share, n * share))
+    if not given.cells:  # with a node at each whole number, the splines are exact
+        whole = domain.states.whole
+        cells[whole] = np.minimum(cells[whole], domain.states.width[whole])
     if len(cells) not in (1, dim):
         raise SettingsError(
             f"Grid.cells has {len(cells)} entries; give one, or one per axis ({dim})."
