@@ -84,7 +84,7 @@ def solve(
         allowed = getattr(method, "budget", None) or math.inf
         time_left = exits.enter_context(budget.spending(Budget(time.monotonic() + allowed)))
         data, method = preflight.admit(source, method, seed, device)
-        if keep_rollouts and data.domain.horizon:
+        if keep_rollouts and source.domain.horizon:
             raise SettingsError("keep_rollouts cannot keep the periods of a finite horizon apart.")
         seed, folder = operator.index(seed), None if out is None else Folder.at(out)
         store, stored, rows = None, None, history.SCHEMA.empty_table()

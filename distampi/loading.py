@@ -88,8 +88,9 @@ def restore(
     backup = snapshot.backup(stored["backup"], reference)
     limits = stored["limits"] and tuple(stored["limits"])
     domain = Domain(**stored["domain"])
-    support = snapshot.support(stored.get("support"), domain)  # format 1 has none
-    hints = _hints(stored, domain, hints)
+    fitted = domain.clocked if domain.horizon and not stored["periods"] else domain
+    support = snapshot.support(stored.get("support"), fitted)  # format 1 has none
+    hints = _hints(stored, fitted, hints)
     policy = Policy(
         stored["q"], backup, stored["earlier"], limits, support, hints, stored.get("gain")
     )
@@ -97,7 +98,7 @@ def restore(
         replace(policy, q=q, hints=Hints.at(hints, t) if hints is not None else None)
         for t, q in enumerate(stored.get("periods") or ())
     )
-    if scale := Scale.restore(stored.get("scale"), domain.states):  # these three came with format 3
+    if scale := Scale.restore(stored.get("scale"), fitted.states):  # these three came with format 3
         policy = scale.outside(policy)
     names, labels = (stored.get(key) and tuple(stored[key]) for key in ("names", "labels"))
     status, settings = stored["status"], stored["settings"]

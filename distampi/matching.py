@@ -116,4 +116,5 @@ def for_user(solution: Solution, source: Any) -> Solution:
         if isinstance(centers := settings.get("basis", {}).get("centers"), np.ndarray):
             basis = settings["basis"] | {"centers": log.scale.inverse(centers)}
             settings = settings | {"basis": basis}
-    return replace(solution, policy=policy, settings=settings, names=log.names, labels=log.labels)
+    own = {"domain": log.own_domain, "names": log.names, "labels": log.labels}
+    return replace(solution, policy=policy, settings=settings, **own)

@@ -15,7 +15,7 @@ from distampi.rkhs.nystrom import Nystrom
 from distampi.spaces import MOST_ACTION_AXES, Box, Domain, Joint
 from distampi.spec import FROM_NUMPY, Function, Spec
 
-MOST_ACTIONS = 4096
+MOST_ACTIONS, MOST_CHOICES = 4096, 32
 #: The budget of a run that has neither `n` nor `seconds`.
 SECONDS = 60.0
 
@@ -207,11 +207,12 @@ def check_supported(
             "MirrorDescent sums its iterates in the basis, so initial_q can only be a number.",
         ),
         (
-            actions.quantity.dim > MOST_ACTION_AXES
+            actions.quantity.dim > MOST_ACTION_AXES or len(actions.choices) > MOST_CHOICES
             if isinstance(actions, Box)
             else actions.n > MOST_ACTIONS,
             f"Actions are limited to {MOST_ACTIONS} finite ones, or a Box of {MOST_ACTION_AXES} "
-            f"axes; got {actions}. Choose them in several steps.",
+            f"axes after up to {MOST_CHOICES} choices; got {actions}. Choose them in several "
+            "steps.",
         ),
         (
             isinstance(method.basis, Grid) and obstacle is not None,

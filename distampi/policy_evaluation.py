@@ -74,6 +74,10 @@ def evaluate_policy(
     if not isinstance(method, AMPI | None) or (method and method.backup):
         raise SettingsError("evaluate_policy takes as its method an AMPI(...) with no backup.")
     data = Logged(source.rescaled) if isinstance(source, Transitions) else Simulated(source)
+    if isinstance(source, Transitions) and not source.domain.criterion.discounted:
+        raise SettingsError(
+            f"From a log, a policy's value needs a discount, and this is {source.domain.criterion}."
+        )
     backup = Given(reference=_as_function(policy, data))
     if isinstance(data, Logged):
         method = (method or AMPI(n=max(data.rows, 2))).replace(backup=backup)

@@ -40,12 +40,17 @@ def admit(given: Any, method: AMPI, seed: int, device: devices.Device) -> tuple[
             raise SettingsError(f"{source.name} has one transition, and a fit needs at least two.")
         method = method.replace(n=min(method.n or source.rows, source.rows), seconds=method.budget)
     if isinstance(source, Logged):
+        if source.log.own_domain.horizon and method.functions():
+            raise SettingsError(
+                "A log with a horizon takes no function among the settings, nor a policy to "
+                "evaluate. Make the period a column of the state, and leave the horizon out."
+            )
         method = matching.for_log(method, source.log)
     source.check()
     fitted, logged = source.fitted, source.rows is not None
     check_supported(method, source.domain, logged, fitted.domain if source.hints else None)
-    if logged and (source.domain.horizon or source.domain.average):
-        raise SettingsError(f"A log cannot be solved for {source.domain.criterion}.")
+    if logged and source.domain.average:
+        raise SettingsError("A log cannot be solved for the average reward. Use a gamma near 1.")
     capacity.check_memory(rules.completed(method, fitted.domain), fitted, device)
     if isinstance(method.backup, KL) and method.backup.reference:
         states = source.pilot(64, generator(seed, "reference")).states

@@ -58,8 +58,11 @@ class Solution:
     #: From a log: the column of each axis of the state, and what it holds for each action.
     names: tuple[str, ...] | None = None
     labels: tuple[str | int | float, ...] | None = None
-    #: With a finite horizon, each period's policy. `policy` is the first.
+    #: With a finite horizon, each period's policy. `policy` is the first. A log's has none: its one
+    #: policy takes the period as a last axis.
     periods: tuple[Policy, ...] = ()
+    #: In the solution of one period, that period.
+    _t: int | None = None
 
     def __repr__(self) -> str:
         return f"Solution({self.status} after {self.history.num_rows} iterations, {self.domain})"
@@ -86,13 +89,18 @@ class Solution:
 
     def _in(self, t: Any) -> "Solution":
         """One period's solution, whose methods need no `t`."""
-        if not self.periods:
+        if not (horizon := self.domain.horizon):
             raise SettingsError(f"Got t={t!r}, but the domain has no horizon. Leave it out.")
-        if not (isinstance(t, numbers.Integral) and 0 <= int(t) < len(self.periods)):
+        if not (isinstance(t, numbers.Integral) and 0 <= int(t) < horizon):
             raise SettingsError(
-                f"t must be a period, a whole number from 0 to {len(self.periods) - 1}; got {t!r}."
+                f"t must be a period, a whole number from 0 to {horizon - 1}; got {t!r}."
             )
-        return replace(self, policy=self.periods[int(t)], periods=())
+        return replace(
+            self, policy=self.periods[int(t)] if self.periods else self.policy, _t=int(t)
+        )
+
+    def _needs_period(self, t: int | None) -> bool:
+        return t is not None or bool(self.domain.horizon and self._t is None)
 
     @property
     def steps(self) -> float:
@@ -117,7 +125,7 @@ class Solution:
             taken = self._actions(actions, len(batch))
             (values,) = _spread(self._on_device(lambda s, a: (policy.at(s, a),)), batch, taken)
         elif not isinstance(space, Box):
-            mask = self.feasible(batch, policy.t) if policy.hints else None
+            mask = self._mask(batch) if policy.hints else None
             arrays = (batch,) if mask is None else (batch, mask)
             (values,) = _spread(self._on_device(lambda *own: (policy.rows(*own),)), *arrays)
             values = values.reshape(len(batch), *space.shape)
@@ -132,7 +140,7 @@ class Solution:
 
     def probabilities(self, states: Any, *, t: int | None = None) -> Array | tuple[Array, Array]:
         """The policy, as (n, A). For a game, the maximiser's (n, A) and the minimiser's (n, B)."""
-        if self.periods or t is not None:
+        if self._needs_period(t):
             return self._in(t).probabilities(states)
         space = self.domain.actions
         if isinstance(space, Box):
@@ -151,7 +159,7 @@ class Solution:
         Without `rng` it is the policy's most likely action; but a game's players always mix,
         because a player who does not can be exploited.
         """
-        if self.periods or t is not None:
+        if self._needs_period(t):
             return self._in(t).act(states, rng)
         if self._takes_the_largest and (rng is None or not self.policy.temperature):
             batch, single = self._states(states)
@@ -204,6 +212,10 @@ class Solution:
             "settings": self.settings,
         }
 
+    def _mask(self, states: Array) -> Array | None:
+        t = (self._t or 0) if self.domain.horizon else None
+        return self.feasible(states[:, : self.domain.states.dim], t)
+
     def _on_device(self, function: Callable[..., Any]) -> Callable[..., Any]:
         same = self.device == devices.active() == "cpu"
         return function if same else devices.using(self.device)(function)
@@ -212,7 +224,7 @@ class Solution:
         self, states: Any, read: Callable[[Choice], Array], detail: int = 1, threads: bool = True
     ) -> Array:
         batch, single = self._states(states)
-        mask = self.feasible(batch, self.policy.t)
+        mask = self._mask(batch)
 
         @self._on_device
         def apply(states: Array, mask: Array | None = None) -> tuple[Array, ...]:
@@ -228,7 +240,7 @@ class Solution:
         array, dim = _numbers(states, "states"), self.domain.states.dim
         single = array.shape == ((dim,) if dim > 1 else ())
         if single and math.isfinite(sum((array := array.reshape(1, dim)).tolist()[0])):
-            return self._whole(array), True
+            return self._checked(array), True
         if dim == 1 and array.ndim == 1:
             array = array.reshape(-1, dim)
         if array.ndim != 2 or array.shape[1] != dim:
@@ -238,11 +250,13 @@ class Solution:
         if not np.isfinite(array).all():
             row = np.argwhere(~np.isfinite(array))[0, 0]
             raise SettingsError(f"Row {row} of states is not finite: {array[row].tolist()}.")
-        return self._whole(array), single
+        return self._checked(array), single
 
-    def _whole(self, states: Array) -> Array:
+    def _checked(self, states: Array) -> Array:
         if fault := self.domain.states.fault(states):
             raise SettingsError(f"states holds {fault}.")
+        if self.domain.horizon and not self.periods:
+            return np.column_stack([states, np.full(len(states), self._t or 0)])
         return states
 
     def _actions(self, actions: Any, n: int) -> Array:

@@ -21,7 +21,7 @@ from distampi.horizon import Horizon
 from distampi.spec import FROM_NUMPY, Spec
 
 MOST_ACTION_AXES = 3
-MOST_PERIODS, MOST_CATEGORIES = 100_000, 256
+MOST_PERIODS, MOST_CATEGORIES = 100_000, 1024
 
 Array: TypeAlias = NDArray[Any]
 Vector = Annotated[tuple[float, ...], BeforeValidator(lambda x: np.atleast_1d(x).tolist())]
@@ -395,6 +395,12 @@ class Domain(_Space):
         if isinstance(self.actions, Box) and self.actions.quantity.categorical:
             raise SettingsError("A Box of actions has no categorical axes. Use Discrete or Hybrid.")
         return self
+
+    @property
+    def clocked(self) -> "Domain":
+        """A finite horizon as episodes that end, with the period as the state's last axis."""
+        clock = Box(0, max((self.horizon or 1) - 1, 1), integer=0)
+        return self.replace(states=Box.of_axes(self.states.axes + clock.axes), horizon=None)
 
     @property
     def criterion(self) -> Horizon:

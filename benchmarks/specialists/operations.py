@@ -1,4 +1,4 @@
-"""Value iteration on every state of stock and of queues, and the usual rules where that is too big."""
+"""Value iteration on every state of stock and queues, and the usual rules where those are many."""
 
 import itertools
 
@@ -12,12 +12,12 @@ def every_state(problem):
     return np.indices(shape).reshape(len(shape), -1).T.astype(float)
 
 
-def _relative_iteration(backup, size, actions=None, gamma=1.0, tolerance=1e-6):
-    """The least cost of a step and the best actions, or the cost of these. `backup` gives (size, A)."""
+def _relative_iteration(backup, size, gamma=1.0, tolerance=1e-6):
+    """The least cost of a step, and the best actions. `backup` gives (size, A)."""
     value = np.zeros(size)
     while True:
         q = backup(gamma * value)
-        new = q.min(axis=1) if actions is None else q[np.arange(size), actions]
+        new = q.min(axis=1)
         change, value = new - value, (value + 9 * new) / 10 - new[0]  # damped against cycles
         if np.ptp(change) < tolerance:
             return change[0], q.argmin(axis=1)
@@ -98,7 +98,7 @@ def perishables_orders(problem):
         return later.reshape(-1, size) + problem.price * np.arange(size)
 
     dim = problem.life + problem.lead_time - 1
-    best = _relative_iteration(backup, size**dim, None, problem.gamma, 1e-3)[1]
+    best = _relative_iteration(backup, size**dim, problem.gamma, 1e-3)[1]
     return lambda states: best[states.astype(int) @ size ** np.arange(dim)[::-1]]
 
 

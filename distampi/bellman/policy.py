@@ -40,7 +40,7 @@ def draw(probs: Array, rng: np.random.Generator) -> Array:
     return out
 
 
-def reads(space: Actions, temperature: float = 0.0) -> int:
+def candidates(space: Actions, temperature: float = 0.0) -> int:
     """About how many actions one decision looks at."""
     if not isinstance(space, Box):
         return space.n
@@ -123,13 +123,15 @@ class Policy:
     @property
     def chunk(self) -> int:
         """How many states to decide at once, so that the arrays stay small."""
-        return max(64, 2**19 // reads(self.space, self.temperature) // (4 if self.hints else 1))
+        return max(
+            64, 2**19 // candidates(self.space, self.temperature) // (4 if self.hints else 1)
+        )
 
     @property
     def reads(self) -> int:
         """About how many points of the regression one decision reads."""
         after = self.hints and self.hints.has("afterstate")
-        return reads(self.space, self.temperature) if after else 1
+        return candidates(self.space, self.temperature) if after else 1
 
     def at(self, states: Array, actions: Array) -> Array:
         """Q at one action per state."""

@@ -6,12 +6,13 @@ import numpy as np
 import tomli_w
 
 from distampi import truth
-from distampi.diagnostics import Diagnosis
+from distampi.diagnostics import Diagnosis, diagnose
 from distampi.games import exploitability
 from distampi.logs import Transitions
 from distampi.logs.coverage import coverage
 from distampi.method import AMPI
-from distampi.policy_evaluation import PolicyValue
+from distampi.policy_evaluation import PolicyValue, evaluate_policy
+from distampi.rkhs import devices
 from distampi.runtime.clusters import Cluster
 from distampi.solution import Solution
 
@@ -25,6 +26,10 @@ def summary(problem: Any, solution: Solution, cluster: Cluster | None) -> dict[s
         "steps (m)": f"{solution.steps:g}",
         "basis": f"{solution.settings['basis']['kind']} of size {solution.basis_size:,}",
     }
+    if solution.domain.average:
+        lines["gain"] = f"{solution.gain:.6g} a step"
+    elif solution.domain.horizon and history["claimed"][-1] is not None:
+        lines["value at the starts"] = f"{history['claimed'][-1]:.6g}"
     if solution.status in ("inaccurate", "time_limit") and history["reason"][-1]:
         lines["why"] = history["reason"][-1]
     if history["outside"][-1]:
@@ -33,7 +38,8 @@ def summary(problem: Any, solution: Solution, cluster: Cluster | None) -> dict[s
         error = truth.error(problem, solution)
         lines["error against Q*"] = f"{error.sup:.3g} at most, {error.l2:.3g} root mean square"
         lines |= _corner(problem, solution)
-    if solution.domain.actions.kind == "joint" and not isinstance(problem, Transitions):
+    games = solution.domain.actions.kind == "joint" and solution.domain.criterion.discounted
+    if games and not isinstance(problem, Transitions):
         # Three more solves, which must stay short after a long run.
         method = AMPI(n=min(solution.settings["n"], 200_000))
         gap = exploitability(problem, solution, method, cluster=cluster).total
@@ -60,7 +66,19 @@ def as_config(solution: Solution) -> str:
     return "# The settings that were used:\n" + tomli_w.dumps({"method": chosen})
 
 
-def diagnosis(found: Diagnosis) -> dict[str, str]:
+def judged(
+    problem: Any, solution: Solution, samples: int | None = None, **how: Any
+) -> dict[str, str]:
+    """A diagnosis or, where that has no discount to go by, the policy's return."""
+    with devices.using(solution.device):
+        if solution.domain.criterion.discounted:
+            return _diagnosis(diagnose(problem, solution, samples=samples, **how))
+        episodes = 128 if solution.domain.average else 4096
+        found = evaluate_policy(problem, solution, episodes=episodes, **how)
+    return {"return": _with_interval(found.value, found.interval)}
+
+
+def _diagnosis(found: Diagnosis) -> dict[str, str]:
     state = ", ".join(f"{x:.4g}" for x in found.residual_state)
     return {
         "Bellman residual": f"{found.residual:.3g} ± {found.residual_error:.2g}, at the state "

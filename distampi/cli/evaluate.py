@@ -18,11 +18,9 @@ def evaluate(
     """Say how far a stored solution is from optimal or, by a log, what its policy is worth."""
     from distampi.cli import display
     from distampi.config import Config
-    from distampi.diagnostics import diagnose
     from distampi.loading import load
     from distampi.logs import Transitions
     from distampi.policy_evaluation import evaluate_policy
-    from distampi.rkhs import devices
 
     settings = Config.read(config)
     problem, cluster = settings.source(), settings.cluster_with(workers, address)
@@ -39,6 +37,4 @@ def evaluate(
         worth = evaluate_policy(problem, stored, method, seed=settings.seed, cluster=cluster)
         display.show(display.policy_value(worth))
         return
-    with devices.using(stored.device):
-        found = diagnose(problem, stored, samples=samples, seed=settings.seed, cluster=cluster)
-    display.show(display.diagnosis(found))
+    display.show(display.judged(problem, stored, samples, seed=settings.seed, cluster=cluster))

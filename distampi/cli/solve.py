@@ -20,9 +20,7 @@ def solve(
     from distampi import ampi
     from distampi.cli import display
     from distampi.config import Config
-    from distampi.diagnostics import diagnose
     from distampi.logs import Transitions
-    from distampi.rkhs import devices
     from distampi.runtime.pool import same_workers
 
     settings = Config.read(config)
@@ -44,6 +42,4 @@ def solve(
         if isinstance(problem, Transitions):
             display.show(display.log_coverage(problem))
             return
-        with devices.using(solution.device):
-            found = diagnose(problem, solution, seed=settings.seed, cluster=cluster)
-        display.show(display.diagnosis(found))
+        display.show(display.judged(problem, solution, seed=settings.seed, cluster=cluster))

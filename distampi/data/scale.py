@@ -40,12 +40,13 @@ class Scale:
         ranks, and the tails, where values change fastest with rank, get more of the room.
         """
         knots: list[Array | None] = []
-        for column, low, high, wraps in zip(states.T, box.low, box.high, box.wraps, strict=True):
+        fixed = box.wraps | np.isin(np.arange(box.dim), box.categorical)
+        for column, low, high, stays in zip(states.T, box.low, box.high, fixed, strict=True):
             # Values that repeat count once: no map could spread them.
             values = np.unique(column[(low <= column) & (column <= high)])
             span = max(len(values) // 4, 1)
             if (
-                wraps
+                stays
                 or len(values) < 4
                 or min(values[span:] - values[:-span]) > _CROWDED * (high - low)
             ):

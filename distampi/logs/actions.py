@@ -10,7 +10,7 @@ from distampi.errors import LogError
 from distampi.logs import cells
 from distampi.logs.cells import CellError, Notation, first
 from distampi.logs.settings import Label, Reading
-from distampi.spaces import MOST_ACTION_AXES, Actions, Array, Box, Discrete, Joint
+from distampi.spaces import MOST_ACTION_AXES, Actions, Array, Box, Discrete, Hybrid, Joint
 
 #: More discrete actions than this are taken only on the user's word.
 MOST = 1024
@@ -101,7 +101,7 @@ def _loosely(label: str) -> str:
 
 def check(values: Array, space: Actions | str | None) -> None:
     """Refuse (n, k) actions that do not lie in the space that the user gave."""
-    if values.shape[1] > MOST_ACTION_AXES:
+    if values.shape[1] - isinstance(space, Hybrid) > MOST_ACTION_AXES:
         raise CellError(
             0,
             f"gives actions of {values.shape[1]} numbers, and they are limited to "
@@ -120,6 +120,7 @@ def check(values: Array, space: Actions | str | None) -> None:
     if isinstance(space, Box):
         slack = np.where(space.wraps, np.inf, 1e-6 * space.width)  # single precision rounds out
         wrong = (values < space.low - slack) | (values > space.high + slack)
+        wrong[:, space.whole] |= values[:, space.whole] % 1 > 0
         repair = "Widen the box, or clip the actions as the system did."
     else:
         counts = space.shape if isinstance(space, Discrete | Joint) else np.inf

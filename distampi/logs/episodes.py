@@ -32,6 +32,8 @@ class Linked(NamedTuple):
     #: The first states of episodes, and the steps left out.
     starts: Array
     dropped: int
+    #: The own rows that became transitions.
+    kept: Array | slice
 
 
 def _ahead(flags: Array) -> Array:
@@ -89,11 +91,12 @@ def link(rows: Rows, own: slice, habits: Habits, decoder: Decoder) -> Linked:
         raise decoder.fault(rows.places[row], _why_unfinished(rows, row, habits))
     discounts = decoder.settings.discount * ~terminated
     batch = Batch(rows.states, rows.actions, rows.rewards, discounts, following).at(own)
+    kept: Array | slice = slice(None)
     if (out := (skipped | unfinished)[own]).any():
         kept = np.flatnonzero(~out)
-        batch = Batch(*(column.take(kept, axis=0) for column in batch[:5]))
+        batch = Batch(*(column.take(np.asarray(kept), axis=0) for column in batch[:5]))
     starts = rows.states[own].compress((begins & ~skipped & ~unfinished)[own], axis=0)
-    return Linked(batch, starts, int(unfinished[own].sum()))
+    return Linked(batch, starts, int(unfinished[own].sum()), kept)
 
 
 def _first(mask: Array, own: slice) -> int | None:

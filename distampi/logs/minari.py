@@ -12,6 +12,7 @@ from distampi.errors import LogError
 from distampi.logs.columns import Layout
 from distampi.logs.parts import Columns, Part
 from distampi.logs.settings import Reading
+from distampi.problems.gym.observations import whole_axes
 from distampi.spaces import Array, Box, Discrete
 
 _METADATA = "metadata.json"
@@ -76,6 +77,8 @@ def _open(name: str, storage: Any, indices: Iterable[int], settings: Reading) ->
         elif isinstance(space, spaces.Box):
             box = Box(space.low.ravel(), space.high.ravel()) if space.is_bounded() else "box"
             settings = settings.replace(action_space=box)
+    if not (settings.domain or settings.integer or settings.categorical):
+        settings = settings.replace(**whole_axes(storage.observation_space))
     return name, [_Episodes(name, storage, indices, counts)], settings.replace(autoreset=False)
 
 

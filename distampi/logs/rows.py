@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from distampi.batch import ABSENT
-from distampi.errors import LogError
+from distampi.errors import LogError, SettingsError
 from distampi.logs import actions, cells, kept
 from distampi.logs.cells import CellError, first
 from distampi.logs.columns import lay_out_all
@@ -92,6 +92,34 @@ class Decoder:
         within = f", column {column!r}" if column else ":"
         return LogError(f"{self.parts[index].where(row)}{within} {fault}")
 
+    def whole(self, dim: int) -> dict[str, list[int]]:
+        """The integer and the categorical axes of states of so many numbers."""
+        owner = self.settings.domain.states if self.settings.domain else self.settings
+        names = self.layout.state if len(self.layout.state) == dim else ()
+        places: dict[int | str, int] = {k: k for k in range(dim)} | {
+            v: k for k, v in enumerate(names)
+        }
+        given = {kind: getattr(owner, kind) for kind in ("integer", "categorical")}
+        for kind, axes in given.items():
+            if unknown := [axis for axis in axes if axis not in places]:
+                raise SettingsError(
+                    f"{kind} lists {unknown[0]!r}, but the state's axes are 0 to {dim - 1}, from "
+                    f"the columns {list(self.layout.state)}."
+                )
+        return {kind: [places[axis] for axis in axes] for kind, axes in given.items()}
+
+    def _check_whole(self, states: Array, place: int, columns: Sequence[str]) -> None:
+        box = self.settings.domain and self.settings.domain.states
+        for kind, axes in self.whole(states.shape[1]).items():
+            for axis in axes:
+                wrong, rule = (values := states[:, axis]) % 1 > 0, "only whole numbers"
+                if box and kind == "categorical":
+                    wrong |= (values < box.low[axis]) | (values > box.high[axis])
+                    rule += f" from {box.low[axis]:g} to {box.high[axis]:g}"
+                if (row := first(wrong)) is not None:
+                    text = f"holds {values[row]:g}, but axis {axis} is {kind} and takes {rule}."
+                    raise self.fault(place + row, text, columns[min(axis, len(columns) - 1)])
+
     def all_rows(self) -> Iterator[Rows]:
         for index, part in enumerate(self.parts):
             place = index * PART
@@ -164,7 +192,7 @@ class Decoder:
         except CellError as error:
             raise self.fault(place + error.row, error.fault, ", ".join(layout.action)) from None
         stored = partial(kept.terminations, gamma=self.settings.discount)
-        return Rows(
+        rows = Rows(
             states,
             taken,
             filled("reward", paid, closing)[:, 0],
@@ -175,6 +203,12 @@ class Decoder:
             next(iter(read("time", partial(cells.times, notation=part.notation))), ABSENT),
             np.arange(place, place + len(batch)),
         )
+        if any(self.whole(states.shape[1]).values()):
+            self._check_whole(states, place, layout.state)
+            if rows.next_states.shape == states.shape:  # nothing is read after an ending
+                going_on = np.where(rows.terminated[:, None], np.nan, rows.next_states)
+                self._check_whole(going_on, place, layout.next_state)
+        return rows
 
 
 def _empty(columns: list[Array]) -> Array:

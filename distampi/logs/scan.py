@@ -13,11 +13,13 @@ from distampi.logs import order
 from distampi.logs.episodes import link
 from distampi.logs.habits import habits_of
 from distampi.logs.parts import CHUNK, File, Part
+from distampi.logs.periods import periods_of
 from distampi.logs.rows import Decoder, Rows
 from distampi.logs.settings import Reading
 from distampi.logs.streaming import Cut, Streamed, windows
 from distampi.logs.survey import Survey
 from distampi.logs.transitions import Transitions
+from distampi.spaces import Array
 
 #: Files that decode to no more bytes than this stay in memory.
 MEMORY = 2**27
@@ -28,9 +30,15 @@ _WATCHED = 2**18
 def scan(name: str, parts: Sequence[Part], settings: Reading) -> Transitions:
     decoder, fault = Decoder(parts, settings), None
     chunks = decoder.all_rows()
-    held, whole = _hold(chunks, MEMORY if isinstance(parts[0], File) else np.inf)
+    room = machine.free_memory() / 5 if settings.periods else MEMORY
+    held, whole = _hold(chunks, room if isinstance(parts[0], File) else np.inf)
     if not held:
         raise LogError(f"There are no transitions in {name}. A log needs at least one.")
+    if not whole and settings.periods:
+        raise TooLargeError(
+            f"A log with a horizon is held in memory, and {name} takes over {machine.size(room)}. "
+            "Read a part of it, or make the period a column of the state."
+        )
     if not whole:
         try:
             if found := _stream(held, chunks, decoder):
@@ -59,17 +67,21 @@ def _hold(chunks: Iterator[Rows], room: float) -> tuple[deque[Rows], bool]:
     return held, True
 
 
-def _load(held: deque[Rows], decoder: Decoder) -> tuple[Survey, Batch]:
-    """Link all the rows at once, after sorting them if that is needed."""
+def _load(held: deque[Rows], decoder: Decoder) -> tuple[Survey, Batch, Array | None]:
+    """Link all the rows at once, after sorting them if that is needed. Also their periods."""
     survey, layout, rows = Survey(), decoder.layout, Rows.join(held)
     held.clear()
     rows = rows if layout.next_state else order.in_order(rows, decoder)
     habits = habits_of(rows, decoder)
+    periods, horizon = None, decoder.settings.periods
+    if horizon:
+        periods = periods_of(rows, decoder, horizon)
+        rows = rows._replace(terminated=rows.terminated | (periods == horizon - 1))
     survey.add(linked := link(rows, slice(0, rows.n), habits, decoder))
     if layout.next_state and layout.episode and not habits.scattered:
         timed = order.clock(rows, decoder) is not None
         survey.ordered = timed or order.comeback(rows.at(order.last_rows(rows)), False) is None
-    return survey, linked.batch
+    return survey, linked.batch, None if periods is None else periods[linked.kept]
 
 
 def _stream(

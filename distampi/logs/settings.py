@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, model_validator
 
 from distampi.errors import SettingsError
-from distampi.spaces import Actions, Box, Discount, Discrete, Domain, Joint
+from distampi.spaces import MOST_PERIODS, Actions, Box, Discrete, Domain, Gamma, Hybrid, Joint
 from distampi.spec import FROM_NUMPY, Spec
 
 
@@ -34,22 +34,31 @@ def _codec(name: str) -> str:
 
 def _space(given: Any) -> Any:
     """Build a config file's table here, so that a fault in it is the one that is reported."""
-    kinds = {"discrete": Discrete, "joint": Joint, "box": Box}
+    kinds = {"discrete": Discrete, "joint": Joint, "box": Box, "hybrid": Hybrid}
     if isinstance(given, Mapping) and given.get("kind") in kinds:
         return kinds[given["kind"]](**given)
     return given
 
 
 Names = Annotated[str | tuple[str, ...], BeforeValidator(_names), FROM_NUMPY]
+_Columns = Annotated[
+    tuple[NonNegativeInt | str, ...],
+    BeforeValidator(lambda x: [x] if isinstance(x, int | str) else x),
+    FROM_NUMPY,
+]
 Label = str | int | float
 Periods = dict[NonNegativeInt, tuple[float, float] | None]
+
+
+def fits(space: Any, labels: tuple[Label, ...]) -> bool:
+    return isinstance(space, Discrete) and space.n == len(labels)
 
 
 class Reading(Spec):
     """The settings of `Log` that hold wherever the rows come from."""
 
     #: The discount γ. A `domain`, or the run that kept the rollouts, can give it instead.
-    gamma: Discount | None = None
+    gamma: Gamma | None = None
     #: A column of numbers or of lists, the stem of `name_0`, `name_1`, …, or a list of columns.
     state: Names | None = None
     action: Names | None = None
@@ -74,6 +83,11 @@ class Reading(Spec):
     ] = None
     #: The axes of the state that wrap around, each with the ends of its period.
     periodic: Annotated[Periods | None, BeforeValidator(_axes), FROM_NUMPY] = None
+    #: The axes of the state that hold whole numbers, by their place or their column.
+    integer: _Columns = ()
+    categorical: _Columns = ()
+    #: The periods of a finite horizon, which `time` tells apart.
+    horizon: Annotated[Annotated[int, Field(ge=1, le=MOST_PERIODS)] | None, FROM_NUMPY] = None
     domain: Domain | None = None
     #: For CSV. The first two are detected if they are left out.
     delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
@@ -87,15 +101,16 @@ class Reading(Spec):
                 f"gamma is {self.gamma}, but the domain's is {self.domain.gamma}. Give one of "
                 "them, or make them equal."
             )
-        if self.domain and (self.periodic or self.action_space):
+        given = ("action_space", "periodic", "integer", "categorical", "horizon")
+        if self.domain and (twice := [name for name in given if getattr(self, name)]):
             raise SettingsError(
-                "`domain` already gives the actions and the periodic axes. Leave out "
-                "`action_space` and `periodic`, or leave out `domain`."
+                "`domain` already gives the actions, the kinds of the axes and the horizon. Leave "
+                f"out `{twice[0]}`, or leave out `domain`."
             )
         if self.labels is not None:
             if not self.labels or len(set(self.labels)) < len(self.labels):
                 raise SettingsError(f"labels must name each action once; got {self.labels}.")
-            if self.space not in (None, "discrete", Discrete(len(self.labels))):
+            if self.space not in (None, "discrete") and not fits(self.space, self.labels):
                 raise SettingsError(
                     f"{len(self.labels)} labels make the actions Discrete({len(self.labels)}), "
                     f"not {self.space}. Give one label per action, or leave the labels out."
@@ -108,9 +123,13 @@ class Reading(Spec):
         return self.domain.actions if self.domain else self.action_space
 
     @property
+    def periods(self) -> int | None:
+        return self.domain.horizon if self.domain else self.horizon
+
+    @property
     def discount(self) -> float:
         if self.domain:
             return self.domain.gamma
-        if self.gamma is None:
+        if self.gamma is None and not self.horizon:
             raise SettingsError("A log needs its discount, as in gamma=0.99, or a `domain`.")
-        return self.gamma
+        return self.gamma or 1.0

@@ -13,7 +13,7 @@ from distampi.logs.columns import Layout
 from distampi.logs.episodes import Linked
 from distampi.logs.parts import CHUNK
 from distampi.logs.rows import Decoder
-from distampi.logs.settings import Periods
+from distampi.logs.settings import Periods, fits
 from distampi.spaces import Actions, Array, Box, Discrete, Domain, Joint
 
 SAMPLE, STARTS = 2**17, 2**14
@@ -66,16 +66,18 @@ class _Extent:
             self.low = np.minimum(self.low, [column.min() for column in values.T])
             self.high = np.maximum(self.high, [column.max() for column in values.T])
 
-    def box(self, periods: Periods) -> Box:
+    def box(self, periods: Periods, **whole: list[int]) -> Box:
         margin = np.where(self.low == self.high, np.maximum(0.5, 1e-6 * np.abs(self.low)), 0)
         low, high = self.low - margin, self.high + margin
+        for axes in whole.values():
+            low[axes], high[axes] = self.low[axes], np.maximum(self.high, self.low + 1)[axes]
         for axis, ends in periods.items():
             if axis >= len(low):
                 raise SettingsError(
                     f"periodic lists axes of the state, from 0 to {len(low) - 1}; got {axis}."
                 )
             low[axis], high[axis] = ends or _period(axis, low[axis], high[axis])
-        return Box(low, high, list(periods))
+        return Box(low, high, list(periods), **whole)
 
 
 def _period(axis: int, low: float, high: float) -> tuple[float, float]:
@@ -125,7 +127,8 @@ class Survey:
     def domain(self, decoder: Decoder, name: str) -> Domain:
         settings, space = decoder.settings, self._space(decoder, name)
         if not settings.domain:
-            return Domain(self.states.box(settings.periodic or {}), space, settings.discount)
+            box = self.states.box(settings.periodic or {}, **decoder.whole(len(self.states.low)))
+            return Domain(box, space, settings.discount, horizon=settings.horizon)
         if settings.domain.states.dim != len(self.states.low):
             raise LogError(
                 f"The states of {name} have {len(self.states.low)} numbers, but the domain's "
@@ -136,12 +139,12 @@ class Survey:
     def _space(self, decoder: Decoder, name: str) -> Actions:
         space, low, high = decoder.settings.space, self.actions.low, self.actions.high
         if labels := decoder.coder.labels:
-            if space not in (None, "discrete", Discrete(len(labels))):
+            if space not in (None, "discrete") and not fits(space, labels):
                 raise LogError(
                     f"The actions of {name} are the labels {list(labels)}, which do not make up "
                     f"{space}. List the label of every action, in order, with `labels`."
                 )
-            return Discrete(len(labels))
+            return space if isinstance(space, Discrete) else Discrete(len(labels))
         space = space or self._seen.kind(low, high, self.n, name)
         if not isinstance(space, str):
             return space

@@ -8,10 +8,11 @@ import numpy as np
 
 from distampi.batch import Batch
 from distampi.data.scale import Scale
+from distampi.data.source import generator
 from distampi.errors import LogError
 from distampi.logs import streaming
 from distampi.logs.rows import Decoder
-from distampi.logs.survey import Survey
+from distampi.logs.survey import STARTS, Survey
 from distampi.spaces import Array
 
 
@@ -19,7 +20,12 @@ class Transitions:
     """What `read_transitions` returns. Threads can share it, and it pickles without its files."""
 
     def __init__(
-        self, name: str, decoder: Decoder, survey: Survey, rows: Batch | streaming.Streamed
+        self,
+        name: str,
+        decoder: Decoder,
+        survey: Survey,
+        rows: Batch | streaming.Streamed,
+        periods: Array | None = None,
     ) -> None:
         if not survey.n:
             raise LogError(f"There are no transitions in {name}. A log needs at least one.")
@@ -37,12 +43,16 @@ class Transitions:
         self.starts = survey.first_states(layout)
         self.episodic = self.starts is not None
         sums = (*survey.sums, zlib.crc32(repr(list(self._coder.words)).encode()))
+        if periods is not None:
+            sums = (*sums, zlib.crc32(periods.astype(np.int64).data))
         #: The same for the same transitions in any format, and different for any others. It is in
         #: halves of checksums, because fingerprints are compared to only six digits.
         self.fingerprint = [float(half) for check in sums for half in divmod(check, 2**16)]
         #: The map that the states are served through. Only a `rescaled` log has one.
         self.scale: Scale | None = None
         self._rows, self._sample = rows, Batch(*survey.sample.result())
+        #: A log with a horizon is solved with the period as a last axis, and this is then its own.
+        self.own_domain, self._periods = self.domain, periods
         self._rescale = decoder.settings.rescale
         count = max(min(32, self.n // 2048), -(-self.n // streaming.SHARD))
         even = np.arange(count + 1) * self.n // count
@@ -58,7 +68,25 @@ class Transitions:
     @property
     def rescaled(self) -> "Transitions":
         """The log as the solver takes it: with its crowded axes spread out over the same box."""
-        return self._rescaled or self
+        log = self._clocked or self
+        return log._rescaled or log
+
+    @cached_property
+    def _clocked(self) -> "Transitions | None":
+        """Neighbouring periods then share their rows, of which each has few."""
+        if self._periods is None:
+            return None
+        log, periods = copy(self), self._periods[:, None]
+        assert isinstance(self._rows, Batch)
+        log._rows = rows = self._rows._replace(
+            states=np.hstack([self._rows.states, periods]),
+            next_states=np.hstack([self._rows.next_states, periods + 1]),
+        )
+        log._sample = rows.at(generator(0, "logged rows").permutation(self.n)[: self._sample.n])
+        log.starts = rows.states[self._periods == 0][:STARTS]
+        log.domain, log._periods = self.domain.clocked, None
+        vars(log).pop("_rescaled", None)
+        return log
 
     @cached_property
     def _rescaled(self) -> "Transitions | None":

@@ -19,7 +19,7 @@ class CrissCross(Spec):
 
     Jobs of classes 1 and 3 each arrive at the rate `arrivals`, and share a server of rate 2. Jobs
     of class 1 go on to a second server of rate 1. The action is the class that goes first if both
-    wait. A step is one event of the uniformised chain. A queue that holds `room` jobs takes no more.
+    wait. A step is one event of the uniformised chain. A queue with `room` jobs takes no more.
     """
 
     kind: Literal["criss_cross"] = "criss_cross"

@@ -50,6 +50,8 @@ class Basis(Protocol):
     kind: str
     ridge: float  #: λ
     tolerance: float  #: the solver's error, as a share of the statistical error
+    #: Whether a fit must reach the tolerance even where rows' weights or float32 make that slow.
+    strict: bool
     one_pass: bool  #: whether a regression reads each sample only once
 
     @property

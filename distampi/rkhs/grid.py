@@ -89,7 +89,7 @@ class GridBasis:
     """Weights are those of the interpolated kernel at the nodes; K turns them into coefficients."""
 
     kind = "grid"
-    one_pass = True
+    one_pass = strict = True
 
     def __init__(
         self,
@@ -143,7 +143,7 @@ class GridBasis:
         square += move * (move * weight - 2 * mean)
         offset, weights = start.offset + move, self._last * (square > least)
         # Rows' weights slow the solver only where they are slight, and the next fit goes on there.
-        weighted = weight < 1 - 1e-9
+        weighted = weight < 1 - 1e-9 and not self.strict
         for attempt in range(_RESTARTS):  # the goal depends on the noise, which the fit reveals
             coefficients = self._lattice(weights)
             left = moment - gram(coefficients)

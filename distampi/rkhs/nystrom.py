@@ -64,7 +64,7 @@ class NystromBasis:
     """Weights are the coefficients of k(·, centers), so P is the centres' kernel matrix."""
 
     kind = "nystrom"
-    one_pass = False
+    one_pass, strict = False, True
 
     def __init__(
         self,
@@ -123,8 +123,8 @@ class NystromBasis:
     def regress(self, samples: Samples, start: QFunction, *, centred: bool) -> Fit:
         """The samples stay with the workers, and each step of the solver is one pass over them."""
         n, at = samples.n, Iterate(self.weights(start).copy())
-        total, weight = samples.sum(_total) if centred else (0.0, n)
-        offset = total / weight
+        total, weight = (0.0, n) if self.strict and not centred else samples.sum(_total)
+        offset = centred * total / weight
 
         def sweep(weights: Array, with_targets: bool) -> Residual:
             q = self.function(weights, offset)
@@ -143,9 +143,8 @@ class NystromBasis:
             coarse = self._may_widen and not self.resolves(at.weights, self.tolerance * error)
             if coarse and (not attempt or self.widen()):
                 continue
-            # The default's next fit goes on from here, so with weights or without float64 it need
-            # not wait: both slow the solver only in what hardly counts.
-            patient = not centred or (weight == n and self._may_widen)
+            # Weights, or the lack of float64, slow the solver only in what hardly counts.
+            patient = self.strict or (weight == n and self._may_widen)
             if outcome == "solved" or (outcome == "slow" and not patient):
                 q = self.function(at.weights, offset + (at.mean * n / weight if centred else 0.0))
                 return Fit(q, math.sqrt(max(at.mean_square, 0.0)), error, at.energy)

@@ -36,6 +36,7 @@ class ByEpisodes:
     def __call__(self, outcome: Outcome) -> Figures:
         run, state, last = self.run, self.state, self.state.score
         if not self._due:
+            state.best = state.best if run.seconds else state.current
             return {}
         state.score = score = self._play(outcome)
         self._keep_best(score)
@@ -71,8 +72,7 @@ class ByEpisodes:
         state = self.state
         if state.stage or not state.noisy or state.count >= stages.MOST or not state.best:
             return True
-        may_stop = self.run.seconds or self.run.method.iterations
-        return bool(may_stop) and state.count in (2, 4)
+        return bool(self.run.seconds) and state.count in (2, 4)
 
     def _check(self, answer: Answer | None, count: int, round: int = 0) -> tuple[Check, Array]:
         policy = answer.policy(self.run) if answer else None

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from distampi.bellman.policy import reads
+from distampi.bellman.policy import candidates
 from distampi.bellman.rollouts import values
 from distampi.schemes.base import Run
 from distampi.schemes.state import DefaultState
@@ -30,7 +30,7 @@ def first_size(run: Run) -> int:
         return int(most)
     wanted = selection.pilot_size(run.fitted.domain, 2**62)
     if run.source.hints.has("afterstate"):
-        wanted //= max(1, reads(run.source.domain.actions) // 8)
+        wanted //= max(1, candidates(run.source.domain.actions) // 8)
     if run.source.rows:
         return int(most if most < 4 * FACTOR * wanted else FACTOR * wanted)
     return int(min(most, wanted, affordable(run)))

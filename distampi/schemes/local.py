@@ -37,6 +37,8 @@ ONE_SIDED = 0.6
 GAIN, SURE = 0.3, 4
 #: With so many cells for each of a fit's degrees of freedom, local means are far noisier than it.
 CELLS_EACH = 8
+#: The share of the targets that makes their lowest value a floor.
+_ATOM = 0.01
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,6 +156,25 @@ class Local:
             high = np.where(risky, np.minimum(high, means - risk), high)
             low, applies = np.minimum(low, high), applies | risky
         return Limiter(self.cells.regions, low, high) if applies.any() else None
+
+    def floored(self, limiter: Limiter | None, targets: Array) -> Limiter | None:
+        """If many targets of a class share its lowest value, its means lie just above that.
+
+        So an option that may still pay is worth more than one that is given up for nothing.
+        """
+        taken, floors = self.index % self.counts.shape[1], np.full(self.counts.shape[1], -np.inf)
+        for each in np.unique(taken):
+            own = targets[taken == each]
+            if np.count_nonzero(own == own.min()) > max(_ATOM * len(own), 1):
+                floors[each] = own.min() + 1e-9 * np.ptp(own)
+        if not np.isfinite(floors).any():
+            return limiter
+        box = self.cells.regions.box
+        if limiter is None:
+            whole = Regions(box, np.empty((0, box.dim)), np.empty(0))
+            return Limiter(whole, floors[None], np.full((1, len(floors)), np.inf))
+        low, high = (np.maximum(bound, floors) for bound in (limiter.low, limiter.high))
+        return replace(limiter, low=low, high=high)
 
 
 def _neighbours(points: Array, regions: Array, count: int, wanted: int) -> Array:

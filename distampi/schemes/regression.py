@@ -1,7 +1,7 @@
 """One iteration's regression in the default: its samples, weights, settings and limiter."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from distampi.bellman.rollouts import Feasible, with_held_targets, with_targets
 from distampi.data.design import SIGNS
 from distampi.data.episodes import listed
 from distampi.data.source import Archive, Draw, Fixed, Labelling, generator
-from distampi.errors import ProblemError
+from distampi.errors import DivergenceError, ProblemError
 from distampi.evaluation import Evaluation, Rollout
 from distampi.method import AMPI, Settings, needs_grid
 from distampi.rkhs.basis import Basis, Fit
@@ -208,6 +208,7 @@ class Regression:
 
     def _use(self, settings: Settings, basis: Basis, built_for: Array, tolerance: float) -> None:
         run, self._evaluation = self._run, settings.evaluation
+        basis.strict = False
         self.basis, self._built_for, self._tolerance = basis, built_for, tolerance
         self._narrow = getattr(settings.basis, "precision", None) == "float32"
         check_capacity(settings, basis, run.fitted.domain, run.pool)
@@ -240,7 +241,8 @@ class Regression:
             weighed, fit = self.local.jumps, self.fit(policy)
             if not (weighed or self.local.jumps):
                 break
-        return fit
+        limiter = self.local.floored(fit.q.limiter, self.rows.targets - fit.q.offset)
+        return fit._replace(q=replace(fit.q, limiter=limiter))
 
     def _limited(
         self, policy: Policy, evaluation: Evaluation, labelling: Labelling | None = None
@@ -248,8 +250,10 @@ class Regression:
         """The weights are revised after fits 1, 2, 4 and so on. m = ∞ has no targets to bound."""
         local, samples = self.local, self._labelled(labelling or evaluation.labelling(policy))
         start = self._start if isinstance(self._start, QFunction) else self._zero()
-        self.basis.tolerance = self._tolerance * self._precise
-        fit = evaluation.fit(self.basis, samples, start, self._run.probes, centred=self._centred)
+        arguments = self.basis, samples, start, self._run.probes
+        fit = self._solved(
+            partial(evaluation.fit, *arguments, centred=self._centred), self._precise
+        )
         fit = _scaled(fit, self._precise)
         self._start, self._fits = fit.q, self._fits + 1
         if evaluation.horizon == math.inf:
@@ -260,6 +264,16 @@ class Regression:
         if self._fits.bit_count() == 1:
             local.reweigh(rows)
         return fit._replace(q=replace(fit.q, limiter=limiter))
+
+    def _solved(self, solve: Callable[[], Fit], share: float) -> Fit:
+        """To this share of the tolerance or, if rounding is in the way, to the tolerance itself."""
+        self.basis.tolerance = self._tolerance * share
+        try:
+            return solve()
+        except DivergenceError:
+            if share == 1:
+                raise
+            return self._solved(solve, 1)
 
     @cached_property
     def _centred(self) -> bool:
@@ -285,18 +299,18 @@ class Regression:
     def _zero(self) -> QFunction:
         return self.basis.function(np.zeros((self.basis.actions.size, self.basis.features.size)), 0)
 
-    def noise(self, policy: Policy, q: QFunction, signs: Array) -> Fit:
+    def noise(self, policy: Policy, q: QFunction, signs: Array, share: float = 1) -> Fit:
         """A fit to Q's residuals with these signs, row by row: a draw of the noise in Q."""
         samples = self._labelled(Labelling(policy, partial(_signed, q=q, signs=signs)))
-        return self.basis.regress(samples, self._zero(), centred=True)
+        return self._solved(partial(self.basis.regress, samples, self._zero(), centred=True), share)
 
     def _measured(self, fit: Fit) -> tuple[Fit, float]:
         """With the error that the difference between the two scrambles shows, and its risk.
 
         That is Mallows's Cₚ, for the mean of `POOLED` such fits.
         """
-        self.basis.tolerance = self._tolerance * max(self.share / 10, _LEAST_SHARE)
-        noise, fit = self.noise(self._policy, fit.q, SIGNS), _scaled(fit, 1 / self._precise)
+        noise = self.noise(self._policy, fit.q, SIGNS, max(self.share / 10, _LEAST_SHARE))
+        fit = _scaled(fit, 1 / self._precise)
         weights = self.local.cells.weights.take(self.local.index[:4096])
         variance = float(np.mean(weights * noise.q(*self.rows.at(slice(4096))[:2]) ** 2))
         share = math.sqrt(variance) / (noise.statistical_error or math.inf)

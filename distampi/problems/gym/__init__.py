@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import Field, PlainSerializer
 
 from distampi.errors import SettingsError
-from distampi.spaces import Box, Discount
+from distampi.spaces import Box, Gamma
 from distampi.spec import Function, Spec
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ class Gymnasium(Spec):
     kind: Literal["gymnasium"] = "gymnasium"
     #: A registered id, an environment, or a function that makes one, also as "module:attribute".
     env_id: Annotated[Any, PlainSerializer(str, when_used="json")]
-    gamma: Discount = 0.99
+    gamma: Gamma = 0.99
     #: `get_state(env)` returns the state as d numbers. By default it reads `env.state`.
     get_state: Function | None = None
     #: `set_state(env, state)` puts the environment there. By default it writes `env.state`.

@@ -11,6 +11,7 @@ from gymnasium.envs import classic_control
 
 from distampi.errors import ProblemError
 from distampi.problems.gym.making import Env, name_of
+from distampi.problems.gym.observations import discrete_box
 from distampi.spaces import Array, Box
 
 
@@ -31,6 +32,18 @@ def _set(env: Any, state: Array) -> None:
 
 def _set_number(env: Any, state: Array) -> None:
     env.state = state[0]
+
+
+def _get_cell(env: Any) -> Any:
+    return env.s
+
+
+def _set_cell(env: Any, state: Array) -> None:
+    env.s = int(state[0])
+
+
+def _set_whole(env: Any, state: Array) -> None:
+    env.state = state.astype(np.int64) if np.ndim(env.state) else int(state[0])
 
 
 def _same(observation: Any) -> Any:
@@ -83,6 +96,10 @@ class Hooks:
         known, inverse = _classic(env.unwrapped) if get_state is None else (None, _same)
         if set_state is None:
             env.reset(seed=0)  # there may be no state before
+            if get_state is None and discrete_box(env.observation_space):
+                toy = not hasattr(env.unwrapped, "state") and hasattr(env.unwrapped, "s")
+                get_state, set_state = (_get_cell, _set_cell) if toy else (_get, _set_whole)
+        if set_state is None:
             number = isinstance(getattr(env.unwrapped, "state", None), numbers.Real)
             set_state = _set_number if number else _set
         return cls(get_state or _get, set_state, state_of or inverse, bounds or known, not state_of)

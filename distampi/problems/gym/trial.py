@@ -9,6 +9,7 @@ from distampi.errors import ProblemError, SettingsError
 from distampi.problems.gym.actions import Actions
 from distampi.problems.gym.hooks import Hooks, refusal
 from distampi.problems.gym.making import Env, name_of
+from distampi.problems.gym.observations import discrete_box
 from distampi.spaces import Array, Box
 
 #: The record has at least the first number of steps. It goes on to the end of its first episode,
@@ -112,6 +113,8 @@ class Trial:
 
     def _observation_box(self) -> Box:
         space = self.env.observation_space
+        if (box := discrete_box(space)) and self.hooks.guessed and self.observed():
+            return box
         if not (self.hooks.guessed and isinstance(space, spaces.Box) and self.observed()):
             cause = "its observations are not its states"
         elif not space.is_bounded() or np.abs([space.low, space.high]).max() > 1e30:
