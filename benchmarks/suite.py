@@ -1,6 +1,6 @@
 """The default on seeded families of problems, with no setting but n.
 
-python benchmarks/suite.py simulators|uniform|greedy|ablation [--reported] [FAMILY ...]
+python benchmarks/suite.py simulators|uniform|greedy|ablation|budgets [--reported] [FAMILY ...]
 
 Without --reported it runs the seeds and families that the default is developed on. Each core
 solves one instance at a time, on one thread.
@@ -11,6 +11,7 @@ import os
 import tempfile
 import warnings
 from contextlib import ExitStack
+from functools import cache
 from hashlib import sha256
 from multiprocessing import get_context
 from pathlib import Path
@@ -36,6 +37,7 @@ RULES = {
     "on-policy states": {"default.Design._states": lambda d, s, rng: s.states(d.rows(1), rng)},
     "quasi-random points": {"base.Run.quasi_random": False},
     "m above 1": {"stages.MOST_STEPS": 1},
+    "m by the fits": {"stages.FEW_FITS": 10**6},
     "averaging": {"stages.FEWEST": 1, "stages.MOST": 1},
     "revising λ": {"regression.REVISIONS": 0},
     "extrapolation": {"fixed_point._shared": lambda *_: 0.0},
@@ -57,9 +59,11 @@ def yardstick(family, seed):
     return found
 
 
-def solved(stick, source, n, seed):
+def solved(stick, source, n, seed, seconds=None):
     with warnings.catch_warnings(action="ignore"), patch.object(machine, "cores", lambda: 1):
-        seconds, solution = timed(da.solve, source, da.AMPI(n=n), seed=seed, cluster=ONE)
+        seconds, solution = timed(
+            da.solve, source, da.AMPI(n=n, seconds=seconds), seed=seed, cluster=ONE
+        )
         earned = stick.earned(solution)
     return {
         "loss": 100 * stick.loss(earned),
@@ -73,6 +77,10 @@ def solved(stick, source, n, seed):
 
 def simulators(stick, seed, n):
     return solved(stick, stick.problem, n, seed)
+
+
+def within(stick, seed, seconds):
+    return solved(stick, stick.problem, None, seed, seconds)
 
 
 def from_rows(stick, rows, seed):
@@ -97,8 +105,16 @@ def greedy(stick, seed, _):
     return from_rows(stick, rows, seed) | {"behaviour": own}
 
 
+@cache
+def warm_up():
+    """Imports and compiled loops are loaded once in a process."""
+    for basis in da.Grid(), da.Nystrom():
+        da.solve(da.problems.Replacement(), da.AMPI(n=2000, basis=basis, iterations=3), cluster=ONE)
+
+
 def run(job):
     kind, family, seed, n, without = job
+    warm_up()
     with ExitStack() as patches:
         for name, value in RULES[without].items():
             patches.enter_context(patch(f"distampi.schemes.{name}", value))
@@ -154,9 +170,19 @@ def ablation(families, seeds, n):
         row(rule, *spread(found["loss"]), off, inaccurate, found["seconds"].mean())
 
 
+def budgets(families, seeds):
+    row = table(
+        "budget, s", "least time / budget", "most", "median loss, %", "90%", "worst", "mean"
+    )
+    for seconds in 5, 20, 60:
+        found = results(within, families, seeds, seconds, show=False)
+        shares = found["seconds"] / seconds
+        row(seconds, shares.min(), shares.max(), *spread(found["loss"]))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["simulators", "uniform", "greedy", "ablation"])
+    parser.add_argument("part", choices=["simulators", "uniform", "greedy", "ablation", "budgets"])
     parser.add_argument("families", nargs="*")
     parser.add_argument("--reported", action="store_true")
     parser.add_argument("--seeds", type=int, help="how many for each family")
@@ -171,5 +197,7 @@ if __name__ == "__main__":
         families = [name for name in families if name not in ("games", "linear")]
     if given.part == "ablation":
         ablation(families, seeds, given.n)
+    elif given.part == "budgets":
+        budgets(families, seeds)
     else:
         summarise(results(globals()[given.part], families, seeds, given.n))

@@ -323,7 +323,7 @@ class Hybrid(Box):
     choice: Discrete
     amounts: Box
 
-    def __init__(self, choice: Any = None, amounts: Any = None, kind: str = "hybrid") -> None:
+    def __init__(self, choice: Any = None, amounts: Any = None, **rest: Any) -> None:
         choice = Discrete(**choice) if isinstance(choice, dict) else choice
         amounts = Box(**amounts) if isinstance(amounts, dict) else amounts
         if not (isinstance(choice, Discrete) and choice.n > 1 and type(amounts) is Box):
@@ -332,7 +332,7 @@ class Hybrid(Box):
                 f"{choice!r} and {amounts!r}."
             )
         box = Box.of_axes(Box(0, choice.n - 1, categorical=0).axes + amounts.axes)
-        super().__init__(**dict(box) | {"kind": kind}, choice=choice, amounts=amounts)
+        super().__init__(**dict(box) | {"kind": "hybrid"} | rest, choice=choice, amounts=amounts)
 
     @model_serializer(mode="wrap")
     def _dump(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -350,7 +350,7 @@ class Hybrid(Box):
         return list(range(self.choice.n))
 
 
-Actions: TypeAlias = Discrete | Joint | Hybrid | Box
+Actions: TypeAlias = Annotated[Discrete | Joint | Hybrid | Box, Field(discriminator="kind")]
 
 
 class Domain(_Space):
@@ -364,7 +364,7 @@ class Domain(_Space):
     """
 
     states: Box
-    actions: Actions = Field(discriminator="kind")
+    actions: Actions
     gamma: Gamma
     reward_range: Annotated[tuple[float, float] | None, FROM_NUMPY] = None
     horizon: Annotated[Annotated[int, Field(ge=1, le=MOST_PERIODS)] | None, FROM_NUMPY] = None

@@ -15,8 +15,8 @@ ACTION_BOX = da.Domain(states=UNIT, actions=UNIT, gamma=0.5)
     ("build", "message"),
     [
         *[
-            (lambda g=g: da.Domain(UNIT, da.Discrete(2), g), "gamma must lie strictly between")
-            for g in (0, 1, -0.5, 1.5)
+            (lambda g=g: da.Domain(UNIT, da.Discrete(2), g), "gamma must be above 0")
+            for g in (0, -0.5, 1.5)
         ],
         (lambda: da.Domain(UNIT, da.Discrete(2), np.nan), "gamma should be a finite number"),
         (lambda: da.Domain(UNIT, da.Discrete(2)), "Domain needs the setting 'gamma'"),
@@ -30,7 +30,7 @@ ACTION_BOX = da.Domain(states=UNIT, actions=UNIT, gamma=0.5)
         (lambda: da.Box([0, 0], [1, 1], periodic=True), "one flag for each of the 2"),
         (lambda: da.Discrete(0), "Discrete.n should be greater than 0"),
         (lambda: da.AMPI(n=100, iteratons=3), "no setting 'iteratons'. Did you mean 'iterations'?"),
-        (lambda: da.AMPI(), "AMPI needs the setting 'n'"),
+        (lambda: da.AMPI(literal=True), "so it needs `n`"),
         (lambda: da.AMPI(1000), "AMPI takes keywords, as in AMPI(n=1000)"),
         (lambda: da.Entropy(0.1), "Entropy takes keywords, as in Entropy(temperature=0.1)"),
         (lambda: da.AMPI(n=100, ridge=0), "AMPI.ridge should be greater than 0"),

@@ -278,3 +278,21 @@ def test_each_node_adds_its_own_totals_first():
         totals = [(group[0][0], sum(total for _, total in group)) for group in groups]
     assert sum(total for _, total in totals) == 3200
     assert crossings + len(totals) == 100  # one total leaves each node
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        da.problems.Put(dates=4),
+        da.problems.LostSales(lead_time=1),
+        da.problems.Retirement(periods=2),
+    ],
+    ids=lambda problem: problem.kind,
+)
+def test_horizons_averages_and_hints_give_the_threads_answer(problem, ray_cluster):
+    method, states = (
+        da.AMPI(n=3000, iterations=1),
+        problem.domain.states.spread(16, np.random.default_rng(0)),
+    )
+    here, there = (da.solve(problem, method, cluster=c) for c in (da.Local(), da.Ray(workers=2)))
+    np.testing.assert_allclose(there.value(states), here.value(states), rtol=0.02, atol=0.05)

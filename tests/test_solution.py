@@ -80,6 +80,14 @@ def test_a_solution_in_format_1_still_opens():
     assert solution.history["iteration"].to_pylist() == [1, 2]
 
 
+def test_a_solution_in_format_4_still_opens():
+    folder = ROOT / "tests" / "data" / "format-4"
+    expected = json.loads((folder / "expected.json").read_text())
+    solution = da.load(folder, problem=da.problems.Retirement(periods=2))
+    for t, values in enumerate(expected["value"]):
+        assert_allclose(solution.value(expected["states"], t=t), values, atol=1e-6)
+
+
 def test_a_runs_folder_loads_as_its_result(tmp_path):
     solution, states = solve(Drift(), literal(iterations=2), out=tmp_path), probes(Drift())
     assert_array_equal(da.load(tmp_path).q(states), solution.q(states))

@@ -21,8 +21,7 @@ from distampi.sampling.noise import MOST_AXES, Noise, sobol
 from distampi.spaces import Array, Box
 
 #: The share of the states that keep the whole box covered, while the rest lie near visited ones.
-#: Beyond three axes they cover it ever worse, and their share falls with the square of the axes.
-ANYWHERE = 0.25
+ANYWHERE = 0.1
 #: With an afterstate, the share of the rows that take the policy's action, where Q is then read.
 LED = 0.5
 #: How far they lie from those: between these shares of the visited states' own spread.
@@ -105,8 +104,7 @@ class Design:
     def _states(self, simulator: Simulator, rng: np.random.Generator) -> Array:
         states, box = simulator.states(n := self.rows(1), rng), simulator.domain.states
         if self.visited is not None:
-            anywhere = ANYWHERE * min(3 / len(self.lengths), 1) ** 2 * (self.t is None)
-            near = np.flatnonzero(rng.random(n) >= anywhere)
+            near = np.flatnonzero(rng.random(n) >= ANYWHERE * (self.t is None))
             radius = _NEAREST * (_FARTHEST / _NEAREST) ** rng.random((len(near), 1))
             spread = np.maximum(self.visited.std(axis=0), 0.05 * box.width)
             moves = radius * rng.normal(0, spread, (len(near), box.dim))

@@ -51,9 +51,11 @@ class ByEpisodes:
         may_go_on = options and state.stage + 1 < stages.MOST_STAGES
         promising = leaves or self._may_gain(score) or not best.within(ACCURATE)
         if not (may_go_on and promising):
-            endless = bool(outcome.regression.rows.discounts.all())
-            figures |= {} if hurries else self._conclude(best, endless=endless)
-            if (accurate := best.within(ACCURATE, 0)) or not may_go_on:
+            if not (grows := growth.may_grow(run)):
+                figures |= self._conclude(
+                    best, endless=bool(outcome.regression.rows.discounts.all())
+                )
+            if (accurate := best.within(ACCURATE, 2 * grows)) or not may_go_on:
                 return figures | finish(run, state, None if accurate else best)
         self._next_stage(score, outcome)
         return figures
@@ -227,8 +229,5 @@ class ByEpisodes:
             state.best, shift = best.shifted(trust * found.gap), trust * found.gap
             score.check.claimed, score.check.gap = found.claimed + shift, found.gap - shift
             figures["level_error"] = math.sqrt(trust) * found.error
-        elif criterion.average and score.within(ACCURATE, 0):  # the gain is what it earns
-            doubt = max(score.noise**2, found.gap**2 - found.error**2)
-            state.best = best.shifted(found.gap * doubt / (doubt + found.error**2 + 1e-300))
         score.noise = 0.0
         return figures

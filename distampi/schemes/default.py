@@ -65,7 +65,11 @@ class Default:
 
     @property
     def answer(self) -> tuple[Policy, Settings]:
-        answer = self.state.best or self.state.current
+        answer, score = self.state.best or self.state.current, self.state.best_score
+        if score and answer.gain is not None:  # as far as the check clearly knows better
+            gap, error = score.check.gap, score.check.error
+            trust = max(0, 1 - error**2 / (gap**2 or 1))
+            answer = replace(answer, gain=answer.gain + trust * gap)
         return answer.policy(self.run), answer.used(self.run)
 
     def iterate(self) -> Iteration:

@@ -8,13 +8,14 @@ import numpy as np
 from distampi.bellman.policy import candidates
 from distampi.bellman.rollouts import values
 from distampi.schemes.base import Run
+from distampi.schemes.stages import ACCURATE
 from distampi.schemes.state import DefaultState
 from distampi.tuning import capacity, selection
 
 #: Each round has up to so many times the samples of the last.
 FACTOR = 4
 #: A stage is cut short while there is time for so many more of its iterations.
-HURRY = 24
+HURRY = 12
 #: More samples would not help once a round moves the values by less than this share of the scale.
 #: The first holds if the budget was left out, and the second if it was given.
 ENOUGH, ENOUGH_IF_GIVEN = 0.002, 0.00001
@@ -65,9 +66,13 @@ def next_sweep(run: Run, seconds: float, moved: float) -> int:
     return int(min(factor * run.n, _most(run))) if factor > 1.25 else run.n
 
 
+def may_grow(run: Run) -> bool:
+    return bool(run.seconds) and run.n < _most(run)
+
+
 def hurries(run: Run, seconds: float) -> bool:
     """Whether, where an iteration takes so long, the time left is better spent on a larger n."""
-    return bool(run.seconds) and run.n < _most(run) and run.budget.left > HURRY * seconds
+    return may_grow(run) and run.budget.left > HURRY * seconds
 
 
 def grow(run: Run, state: DefaultState, seconds: float) -> None:
@@ -76,9 +81,9 @@ def grow(run: Run, state: DefaultState, seconds: float) -> None:
     Its last iteration took so many `seconds`.
     """
     most, answer = _most(run), state.best or state.current
-    if not run.seconds or run.n >= most or _settled(run, state):
+    if not may_grow(run) or _settled(run, state):
         return
-    state.n = int(min(state.n * (FACTOR if hurries(run, 2 * seconds / FACTOR) else 2), most))
+    state.n = int(min(state.n * (FACTOR if hurries(run, seconds) else 2), most))
     state.status, state.current, state.earlier = "unfinished", answer, answer
     state.steps = answer.settings["evaluation"].get("steps", 1)
     state.stage = min(state.best_score.stage, 1) - 1 if state.best_score else -1
@@ -90,7 +95,7 @@ def grow(run: Run, state: DefaultState, seconds: float) -> None:
 def _settled(run: Run, state: DefaultState) -> bool:
     """Whether the round's answer is the last one's, where its policy goes or else on τ."""
     score, answer = state.best_score, state.best or state.current
-    if not (state.earlier and score and state.status == "converged"):
+    if not (state.earlier and score and state.status == "converged" and score.within(ACCURATE, 0)):
         return False
     follows = state.follows and score.stage > 0
     states = state.visited[:2048] if follows else run.pairs.states  # type: ignore[index]

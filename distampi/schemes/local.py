@@ -86,6 +86,9 @@ class Local:
         self.cells = Cells(regions, domain.actions, np.ones((regions.count, width)))
         self.index = self.cells(rows)
         self.counts = self.sums(self.index, np.ones(rows.n))
+        # An action that is worth just its known reward would make all other noise look large.
+        if (varies := self.sums(self.index, rows.targets != 0).any(axis=0)).any():
+            self.counts *= varies
         points = KernelFeatures(box, Gaussian(lengthscale=tuple(lengths)), rows.states).embed(
             rows.states
         )

@@ -134,7 +134,7 @@ class Regression:
             method = method.replace(basis=Nystrom())
         tune = partial(self._tuned, method, measured=full and run.quasi_random, on_policy=on_policy)
         best = tune(prior)
-        if best.share < EVEN and not method.kernel and prior.kernel.smoothness == math.inf:
+        if self._even and not method.kernel and prior.kernel.smoothness == math.inf:
             rival = tune(best.prior.rougher(domain))
             if rival.risk < best.risk:
                 best = rival
@@ -156,8 +156,9 @@ class Regression:
         """Adopt the prior's kernel, with λ and the basis's size revised by whole fits."""
         source, risk = self._run.fitted, math.inf
         density = rules.peak_density(source)
-        # Where the basis limits the error, float32 resolves all that it can show.
-        rough = self.local.jumps or on_policy or self._run.source.steerable
+        # Where the basis limits the error, float32 resolves all that it can show. It may leave
+        # a fit unfinished, so another has to follow.
+        rough = (self.local.jumps or on_policy or self._run.source.steerable) and not self._once
         reads = self._policy.reads
 
         def completed(prior: Prior) -> Settings:
@@ -171,7 +172,7 @@ class Regression:
             fit = self._limited(self._policy, Rollout())
             if measured:
                 fit, risk = self._measured(fit)
-            if not (prior.unsure or self.share < EVEN):
+            if not (prior.unsure or self._even):
                 break
             revised = completed(prior := prior.revised(self.basis, fit))
             more = getattr(revised.basis, "count", 0) / getattr(settings.basis, "count", math.inf)
@@ -283,6 +284,14 @@ class Regression:
             return True
         taken = space.index(rows.actions)
         return bool(np.bincount(taken, rows.targets != 0)[np.unique(taken)].all())
+
+    @property
+    def _even(self) -> bool:
+        """Whether λ and the kernel follow the measured error.
+
+        Not with continuous actions, which follow Q's slope: that wants more smoothing than Q does.
+        """
+        return self.share < EVEN and not isinstance(self._run.source.domain.actions, Box)
 
     @property
     def _precise(self) -> float:

@@ -37,9 +37,7 @@ class Answer:
         return Answer(policy.q, policy.earlier, policy.limits, settings, allowed, policy.gain)
 
     def shifted(self, shift: float) -> "Answer":
-        """With a constant added to Q, and room for that in the limits; or to the gain."""
-        if self.gain is not None:
-            return replace(self, gain=self.gain + shift)
+        """With a constant added to Q, and room for that in the limits."""
         assert self.q
         assert self.limits
         low, high = self.limits
