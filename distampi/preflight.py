@@ -46,15 +46,19 @@ def admit(given: Any, method: AMPI, seed: int, device: devices.Device) -> tuple[
                 "evaluate. Make the period a column of the state, and leave the horizon out."
             )
         method = matching.for_log(method, source.log)
-    source.check()
+    # Hints are tried before their coordinates are sought. All else is refused before a step.
+    if hinted := isinstance(source, Simulated) and bool(source.simulator.hints):
+        source.check()
     fitted, logged = source.fitted, source.rows is not None
-    check_supported(method, source.domain, logged, fitted.domain if source.hints else None)
+    check_supported(method, source.domain, logged, fitted.domain if hinted else None)
     if logged and source.domain.average:
         raise SettingsError("A log cannot be solved for the average reward. Use a gamma near 1.")
     capacity.check_memory(rules.completed(method, fitted.domain), fitted, device)
     if isinstance(method.backup, KL) and method.backup.reference:
         states = source.pilot(64, generator(seed, "reference")).states
         reference.check(method.backup, source.hints, states, source.feasible(states))
+    if not hinted:
+        source.check()
     return source, method
 
 

@@ -20,7 +20,10 @@ ACTION_BOX = da.Domain(states=UNIT, actions=UNIT, gamma=0.5)
         ],
         (lambda: da.Domain(UNIT, da.Discrete(2), np.nan), "gamma should be a finite number"),
         (lambda: da.Domain(UNIT, da.Discrete(2)), "Domain needs the setting 'gamma'"),
-        (lambda: da.Domain(UNIT, 3, 0.9), "Domain.actions should be one of Discrete, Joint, Box"),
+        (
+            lambda: da.Domain(UNIT, 3, 0.9),
+            "Domain.actions should be one of Discrete, Joint, Hybrid, Box",
+        ),
         (lambda: da.Domain(UNIT, da.Discrete(2), 0.9, (1, 0)), "reward_range is (low, high)"),
         (lambda: da.Box([0, 3], [1, 3]), "Box is empty on axis 1"),
         (lambda: da.Box([0, 0], [1]), "one low and one high per axis"),
@@ -143,7 +146,7 @@ def test_a_reference_that_is_not_a_distribution(problem, reference, message):
 
 
 def test_a_mask_needs_discrete_actions():
-    with pytest.raises(da.ProblemError, match="feasible needs Discrete actions"):
+    with pytest.raises(da.ProblemError, match="feasible needs Discrete or Hybrid"):
         solve(unsimulated(domain=ACTION_BOX, feasible=everywhere([True])))
 
 

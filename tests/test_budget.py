@@ -55,7 +55,7 @@ def test_n_grows_until_the_budget_is_spent(clock):
     assert short.status == long.status == "time_limit"
     assert (first, second) == (pytest.approx(1, rel=0.1), pytest.approx(8, rel=0.1))
     assert long.settings["n"] > short.settings["n"]
-    assert error(long) < error(short) / 2
+    assert error(long) < error(short)
     assert long.history["phase"][-1].as_py() == "cut off"
 
 

@@ -14,7 +14,17 @@ from toys import ROOT, python_blocks
 REFERENCE = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 #: The pages whose Python is run: formats.md in test_solution.py, and the others here.
-RUN = {"README", "tutorial", "gymnasium", "logs", "diagnostics", "studies", "gpu", "formats"}
+RUN = {
+    "README",
+    "tutorial",
+    "gymnasium",
+    "logs",
+    "diagnostics",
+    "studies",
+    "gpu",
+    "formats",
+    "gallery",
+}
 
 
 @pytest.fixture
@@ -81,6 +91,14 @@ def test_the_tutorial_on_logs_runs_and_says_what_happens(run):
     assert config.source().fingerprint == script["log"].fingerprint
 
 
+def test_the_gallery_reaches_the_published_figures(run):
+    script = run("gallery.md")
+    assert script["put"].value([36, 40, 44]) == pytest.approx([4.478, 2.314, 1.110], abs=0.01)
+    assert script["shelf"].gain == pytest.approx(-4.395, rel=0.01)
+    poor, jobless, working = script["household"].act([[0.5, 0], [3, 0], [3, 1]])[:, 0]
+    assert poor == 0.5 < jobless < working
+
+
 def test_the_example_of_a_diagnosis_runs(run):
     found = run("diagnostics.md")["found"]
     assert 0 < found.error_estimate <= found.error_bound
@@ -137,7 +155,8 @@ def test_the_table_of_constants_is_true():
     rows = re.findall(r"^\| `(\w+)\.([A-Z_]+)` \| ([\d.]+) ", text, re.M)
     assert len(rows) > 10
     for module, name, value in rows:
-        assert getattr(import_module(f"distampi.schemes.{module}"), name) == float(value), name
+        place = "data" if module == "design" else "schemes"
+        assert getattr(import_module(f"distampi.{place}.{module}"), name) == float(value), name
 
 
 def test_the_reference_names_everything_public():

@@ -302,7 +302,7 @@ def shaped():
 @pytest.mark.parametrize(
     ("env", "settings", "cause"),
     [
-        ("FrozenLake-v1", {}, "no attribute `state`"),
+        ("Blackjack-v1", {}, "no attribute `state`"),
         (Walk, {"set_state": lambda env, state: None}, "was set to .* but reads as"),
         (Walk, {"get_state": lambda env: {"x": 1}}, "flat list of finite numbers"),
         (Walk, elsewhere(), "never change the state"),
@@ -326,7 +326,7 @@ def test_what_cannot_be_set_is_refused_with_the_way_to_use_its_logs(env, setting
     [
         ("CartPol-v1", {}, "Did you mean: `CartPole`"),
         ("CartPole-v1", {"bound": da.Box(0, 1)}, "Did you mean 'bounds'"),
-        ("CartPole-v1", {"gamma": 1}, "strictly between 0 and 1"),
+        ("CartPole-v1", {"gamma": 1.5}, "above 0, and at most 1"),
         ("CartPole-v1", {"render_mode": "human"}, "would draw every simulated step"),
         ("Pendulum-v1", {"bounds": da.Box([0] * 3, [1] * 3, [0])}, "length 2, .* have 3 axes"),
         (gym.make("Pendulum-v1"), {"g": 1}, "already made, so it takes no g"),

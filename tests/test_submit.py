@@ -113,7 +113,7 @@ def test_a_job_runs_a_simulator_that_the_workers_could_not_import(head, tmp_path
     elsewhere = f"http://127.0.0.1:{free_port()}"
     done = distampi("submit", config, "--address", head.url, "--out", out, RAY_ADDRESS=elsewhere)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "iteration 3: 16,384 samples" in done.stdout
+    assert "iteration 1, n = 16,384" in done.stdout
     assert "sending distampi" not in done.stderr
     assert_calm(da.load(out))
     token = (Path.home() / ".ray" / "auth_token").read_text()

@@ -24,6 +24,8 @@ from distampi.spaces import Array, Box
 ANYWHERE = 0.1
 #: With an afterstate, the share of the rows that take the policy's action, where Q is then read.
 LED = 0.5
+#: Its continuous actions crowd towards their bounds, as if those were this share further apart.
+_BEYOND = 0.01
 #: How far they lie from those: between these shares of the visited states' own spread.
 _NEAREST, _FARTHEST = 0.01, 0.2
 #: Actions are paired if each then has so many states, in all and in a group of blocks.
@@ -148,6 +150,9 @@ class Design:
             if not (choosing or isinstance(space, Box)):
                 return space.action(np.full(len(states), turn))
             turned = (numbers[:choosing] + turn / self.paired) % 1
+            if isinstance(space, Box) and simulator.hints.has("afterstate"):
+                own = turned[-space.quantity.dim :]  # every decision reads Q at both bounds
+                own[:] = np.clip(0.5 - (0.5 + _BEYOND) * np.cos(np.pi * own), 0, 1)
             return simulator.actions(states, RowGenerator(acting.bit_generator, turned))
 
         taken, leading = actions(turn), numbers[choosing:]

@@ -12,12 +12,15 @@ from distampi.spaces import Array
 
 
 @lru_cache(256)
-def _period_of(function: Any) -> tuple[int, inspect.Parameter] | None:
+def _period_of(function: Any) -> tuple[int, int] | None:
+    """The place of its parameter `t`, and how many parameters it requires."""
     try:
         parameters = inspect.signature(function).parameters
     except ValueError:  # compiled code may have no signature
         return None
-    return (list(parameters).index("t"), parameters["t"]) if "t" in parameters else None
+    named = (p for p in parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
+    required = sum(p.default is p.empty for p in named)
+    return (list(parameters).index("t"), required) if "t" in parameters else None
 
 
 def call(function: Callable[..., Any], who: str, t: int | None, *args: Any) -> Any:
@@ -26,12 +29,12 @@ def call(function: Callable[..., Any], who: str, t: int | None, *args: Any) -> A
     found = (_period_of if inspect.isfunction(plain) else _period_of.__wrapped__)(plain)
     if not found:
         return function(*args)
-    place, parameter = found[0] - (plain is not function), found[1]
+    place, required = (number - (plain is not function) for number in found)
+    if t is None and required > len(args):
+        raise ProblemError(
+            f"{who} takes the period `t`, but the domain has no horizon. Give it horizon=T."
+        )
     if t is None:
-        if parameter.default is parameter.empty and place >= len(args):
-            raise ProblemError(
-                f"{who} takes the period `t`, but the domain has no horizon. Give it horizon=T."
-            )
         return function(*args)
     return function(*args[:place], t, *args[place:]) if place < len(args) else function(*args, t=t)
 

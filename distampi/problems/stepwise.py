@@ -3,11 +3,13 @@
 import reprlib
 import threading
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from distampi.errors import ProblemError, SettingsError
+from distampi.problems.answers import call
 from distampi.spaces import Array, Domain
 
 #: step(state, action, rng) -> (next_state, reward, terminated)
@@ -61,6 +63,10 @@ def _rows(answers: Iterable[Any], who: str) -> Array:
     return np.array(rows)
 
 
+def _in_period(function: Callable[..., Any], who: str, t: int | None) -> Callable[..., Any]:
+    return function if t is None else partial(call, function, who, t)
+
+
 class _Drawn:
     """n states, from a function that draws one."""
 
@@ -77,8 +83,8 @@ class _Masked:
     def __init__(self, feasible: Callable[[Array], Any]) -> None:
         self._feasible = feasible
 
-    def __call__(self, states: Array) -> Array:
-        return _rows(map(self._feasible, states), "feasible")
+    def __call__(self, states: Array, t: int | None = None) -> Array:
+        return _rows(map(_in_period(self._feasible, "feasible", t), states), "feasible")
 
 
 class Stepwise:
@@ -99,9 +105,10 @@ class Stepwise:
         return f"from_function({self.__name__}, {self.domain})"
 
     def step(
-        self, states: Array, actions: Array, rng: np.random.Generator
+        self, states: Array, actions: Array, rng: np.random.Generator, t: int | None = None
     ) -> tuple[Array, Array, Array]:
-        return step_each(self._step, states, np.asarray(actions), rng, self.__name__)
+        step = _in_period(self._step, self.__name__, t)
+        return step_each(step, states, np.asarray(actions), rng, self.__name__)
 
 
 def from_function(
@@ -116,7 +123,8 @@ def from_function(
 
     The state is a (d,) array. The action is an int for `Discrete`, a pair for `Joint` and a (k,)
     array for a `Box`. The keywords are a problem's optional methods, each for one state:
-    `sample_state(rng)`, `initial_state(rng)`, and `feasible(state)` with a flag per action.
+    `sample_state(rng)`, `initial_state(rng)`, and `feasible(state)` with a flag per action. With a
+    finite horizon, `step` and `feasible` may take the period as `t`.
     """
     if not isinstance(domain, Domain):
         raise SettingsError(

@@ -15,7 +15,6 @@ from distampi.data.paths import Paths, by_period
 from distampi.data.simulated import Simulated
 from distampi.data.source import Draw
 from distampi.data.viewed import Viewed
-from distampi.evaluation import Rollout
 from distampi.method import Settings
 from distampi.rkhs.basis import Fit
 from distampi.schemes import check, growth, stages
@@ -137,10 +136,9 @@ class Backward:
                 regression.follow(last)
                 fit = regression.solve(following)
             if not fit or fit.noise > WORSE * misfit * spread:
-                regression.choose(Rollout(steps=1), prior=Prior.of(stored) if stored else None)
+                fit = regression.solve_anew(following, Prior.of(stored) if stored else None)
                 due = distance * FURTHER if regression.prior.searched else distance + 1
                 state.priors = state.priors | {str(t): regression.prior.plain()}
-                fit = regression.solve(following)
                 misfit = fit.noise / (spread or 1) + 1e-6
             following, kernel = run.policy(fit.q, t=t), regression.settings.kernel
             answers.append(Answer.of(following, regression.settings))
@@ -156,7 +154,8 @@ class Backward:
             paired_actions(self._source.simulator, run.n),
             0 if run.quasi_random else None,
         )
-        return Design(*which, paired, None, 1, visited, state.noisy, after, lengths, t)
+        policy = state.best[t].policy(run, t) if state.best else None
+        return Design(*which, paired, policy, 1, visited, state.noisy, after, lengths, t)
 
     def _judge(
         self, answers: list[Answer], fit: Fit, level_error: float, seconds: float
@@ -183,10 +182,11 @@ class Backward:
         state.best_score, state.episodes = best, count
         state.full += run.n == run.method.n
         gained = gain > GAIN * scale + error or not best.within(ACCURATE) or state.iteration == 1
+        follows = self._source.steerable or self._source.hints.has("afterstate")
         if (n := growth.next_sweep(run, seconds, moved)) > run.n:
             state.n, state.reason = n, "more samples"
-        elif state.full and self._source.steerable and gained and state.full < stages.MOST_STAGES:
-            state.reason = "the paths may still improve"
+        elif follows and gained and 0 < state.full < stages.MOST_STAGES:
+            state.reason = "the samples may still improve"
         else:
             ended: Status = "converged" if state.full or not n else "time_limit"
             state.status = "inaccurate" if self.complaint and ended == "converged" else ended

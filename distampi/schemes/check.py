@@ -53,7 +53,7 @@ class Check:
 
         They go in coarse steps, so that rounding on another cluster draws the same ones.
         """
-        wanted = self.variance / error**2 if error else 0.0
+        wanted = self.variance / error**2 if error**2 else 0.0
         return int(
             np.clip(2 ** (math.ceil(2 * math.log2(max(wanted, 1))) / 2), least, max(least, most))
         )

@@ -104,6 +104,9 @@ class Local:
     def jumps(self) -> bool:
         return bool(self.cells.weights.min() < 1)
 
+    def unweigh(self) -> None:
+        self.cells = replace(self.cells, weights=np.ones_like(self.cells.weights))
+
     def reweigh(self, rows: Fitted) -> None:
         """Where the targets nearby lie far below the fit, weigh by 1/(their mean square residual).
 

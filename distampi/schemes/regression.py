@@ -48,6 +48,8 @@ ALIKE = 0.15
 #: The rows of a preconditioner for each centre, where there is only one fit.
 _PILOT = 8
 MOST_REPEATS = 8
+#: Where a closer solve costs passes and float64, it may be so many times less close.
+_SLACK = 3
 #: Sums of larger rewards would overflow float32.
 _LARGEST_REWARD = 1e30
 
@@ -102,6 +104,8 @@ class Regression:
             self.local = Local(domain, rows, lengths)
             q = replace(policy.q, limiter=None) if policy.q.limiter else policy.q
             self.local.reweigh(Fitted(self.local.index, rows.targets, q(*rows[:2])))
+            if once:  # a period's Q may differ from the next one's by far more than a jump
+                self.local.unweigh()
 
     def choose(
         self,
@@ -142,6 +146,16 @@ class Regression:
                 self.share = best.share
                 self.adopt(best.settings, on_policy=on_policy)
         self.prior, self.settings = best.prior, best.settings
+
+    def solve_anew(self, policy: Policy, prior: Prior | None) -> Fit:
+        """Choose and solve. If that shows a jump, the search is repeated with its weights."""
+        self.local.unweigh()
+        self.choose(Rollout(steps=1), prior=prior)
+        fit = self.solve(policy)
+        if self.local.jumps and not prior:
+            self.choose(Rollout(steps=1))
+            fit = self.solve(policy)
+        return fit
 
     def follow(self, last: "Regression") -> None:
         """Adopt another period's settings, and its very basis if the rows lie about as there."""
@@ -252,9 +266,8 @@ class Regression:
         local, samples = self.local, self._labelled(labelling or evaluation.labelling(policy))
         start = self._start if isinstance(self._start, QFunction) else self._zero()
         arguments = self.basis, samples, start, self._run.probes
-        fit = self._solved(
-            partial(evaluation.fit, *arguments, centred=self._centred), self._precise
-        )
+        share = min(self._precise * (1 if self.basis.one_pass else _SLACK), 1)
+        fit = self._solved(partial(evaluation.fit, *arguments, centred=self._centred), share)
         fit = _scaled(fit, self._precise)
         self._start, self._fits = fit.q, self._fits + 1
         if evaluation.horizon == math.inf:

@@ -50,10 +50,12 @@ def scheme_for(run: Run, checkpoint: dict[str, Any] | None) -> Scheme:
 
 def _revived(state: dict[str, Any]) -> dict[str, Any]:
     for name, value in state.items():
-        if value and name in ("current", "best", "earlier"):
+        if value is None:
+            continue
+        if name in ("current", "best", "earlier"):
             state[name] = [Answer(**v) for v in value] if type(value) is list else Answer(**value)
-        elif value and name in ("score", "best_score"):
+        elif name in ("score", "best_score"):
             state[name] = Score(**value | {"check": Check(**value["check"])})
-        elif value and name == "random":
+        elif name == "random":
             state[name] = Check(**value)
     return state
