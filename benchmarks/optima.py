@@ -106,7 +106,7 @@ def cases():
     for assets, seconds in (2, 2), (5, 2), (10, 5), (20, 10), (50, 30):
         problem, moved = problems.MaxCall(assets=assets), ("volatility", "dividend", "maturity")
         yield f"max-call, d = {assets}", problem, {"seconds": seconds}, max_call, moved
-    for lead, penalty in (2, 4), (4, 4), (2, 9), (4, 9), (6, 4), (8, 4), (10, 4), (6, 19), (10, 19):
+    for lead, penalty in (2, 4), (4, 4), (2, 9), (4, 9), (6, 4), (8, 4), (10, 4), (8, 19):
         problem, budget = (
             problems.LostSales(lead_time=lead, penalty=penalty),
             10 if lead <= 4 else 60,

@@ -39,7 +39,7 @@ RULES = {
     "m above 1": {"stages.MOST_STEPS": 1},
     "m by the fits": {"stages.FEW_FITS": 10**6},
     "averaging": {"stages.FEWEST": 1, "stages.MOST": 1},
-    "revising λ": {"regression.REVISIONS": 0},
+    "revising λ": {"choosing.REVISIONS": 0},
     "extrapolation": {"fixed_point._shared": lambda *_: 0.0},
 }
 

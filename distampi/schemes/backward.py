@@ -15,11 +15,13 @@ from distampi.data.paths import Paths, by_period
 from distampi.data.simulated import Simulated
 from distampi.data.source import Draw
 from distampi.data.viewed import Viewed
+from distampi.evaluation import Rollout
 from distampi.method import Settings
 from distampi.rkhs.basis import Fit
 from distampi.schemes import check, growth, stages
 from distampi.schemes.base import Iteration, Run
 from distampi.schemes.check import Check
+from distampi.schemes.choosing import choose
 from distampi.schemes.regression import Regression
 from distampi.schemes.stages import ACCURATE, GAIN, Score
 from distampi.schemes.state import Answer
@@ -134,11 +136,11 @@ class Backward:
             stored, fit, spread = state.priors.get(str(t)), None, regression.rows.targets.std()
             if last and distance < due and not stored:
                 regression.follow(last)
-                fit = regression.solve(following)
+                fit = regression.solve()
             if not fit or fit.noise > WORSE * misfit * spread:
-                fit = regression.solve_anew(following, Prior.of(stored) if stored else None)
-                due = distance * FURTHER if regression.prior.searched else distance + 1
-                state.priors = state.priors | {str(t): regression.prior.plain()}
+                prior, fit = self._anew(regression, Prior.of(stored) if stored else None)
+                due = distance * FURTHER if prior.searched else distance + 1
+                state.priors = state.priors | {str(t): prior.plain()}
                 misfit = fit.noise / (spread or 1) + 1e-6
             following, kernel = run.policy(fit.q, t=t), regression.settings.kernel
             answers.append(Answer.of(following, regression.settings))
@@ -146,6 +148,16 @@ class Backward:
             variance = run.level_noise(fit, draw.n) ** 2 + run.source.domain.gamma**2 * variance
         assert fit
         return answers[::-1], regression, fit, math.sqrt(variance)
+
+    def _anew(self, regression: Regression, stored: Prior | None) -> tuple[Prior, Fit]:
+        """Choose and solve. If that shows a jump, the search is repeated with its weights."""
+        regression.local.unweigh()
+        for _ in range(2):
+            prior = choose(self.run, regression, Rollout(steps=1), prior=stored)
+            fit = regression.solve()
+            if stored or not regression.local.jumps:
+                break
+        return prior, fit
 
     def _draw(self, t: int, visited: Array | None, lengths: Array) -> Draw:
         run, state = self.run, self.state

@@ -26,6 +26,7 @@ from distampi.schemes.admission import admitted
 from distampi.schemes.base import Iteration, Run
 from distampi.schemes.by_episodes import ByEpisodes
 from distampi.schemes.by_rows import ByHeldOutRows
+from distampi.schemes.choosing import choose
 from distampi.schemes.fixed_point import settle
 from distampi.schemes.limits import value_limits
 from distampi.schemes.regression import Regression
@@ -79,7 +80,7 @@ class Default:
         phase, reason, left = self._phase, state.reason, run.budget.left
 
         draw = self._draw(before, steps)
-        regression, settings = self._regression(draw, before, evaluation)
+        regression = self._regression(draw, before, evaluation)
         domain, rows = run.source.domain, regression.rows
         if domain.criterion.total and not state.iteration and rows.discounts.all():
             raise ProblemError(
@@ -110,7 +111,7 @@ class Default:
             q = regression.averaged(q, state.current.q, state.count)
             if gain is not None and (earlier_gain := state.current.gain) is not None:
                 gain += (earlier_gain - gain) * (1 - 1 / state.count)
-        state.current = Answer.of(replace(policy, q=q, gain=gain), settings)
+        state.current = Answer.of(replace(policy, q=q, gain=gain), regression.settings)
         seen = [*state.rewards, tally.lowest_reward, tally.highest_reward]
         state.rewards = [min(seen), max(seen)]
         independent = min(state.count * draw.n, run.source.population(draw.n))
@@ -178,9 +179,7 @@ class Default:
             n = min(n, source.rows - source.spare_rows)
         return source.draw(run.seed, state.iteration, n, policy, steps)
 
-    def _regression(
-        self, draw: Draw, policy: Policy, evaluation: Evaluation
-    ) -> tuple[Regression, Settings]:
+    def _regression(self, draw: Draw, policy: Policy, evaluation: Evaluation) -> Regression:
         """A stage's first iteration chooses its settings. On-policy, each has new centres.
 
         Their mean then has them all, which is too slow where one decision reads Q at many points.
@@ -190,12 +189,17 @@ class Default:
         archive = run.archive(state.iteration, evaluation.rollout_steps)
         regression = Regression(run, draw, policy, self._kernel, archive, state.share)
         if not (last and state.count):
-            regression.choose(
-                evaluation, first=not last, full=state.stage >= 0, on_policy=on_policy
+            choose(
+                run,
+                regression,
+                evaluation,
+                first=not last,
+                full=state.stage >= 0,
+                on_policy=on_policy,
             )
             state.share = regression.share
-            return regression, regression.settings
+            return regression
         centers = getattr(getattr(policy.q, "features", None), "centers", None)
         moves = on_policy and not self._mixes and policy.reads == 1
         regression.adopt(last, on_policy=on_policy, centers=None if moves else centers)
-        return regression, last
+        return regression

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import NamedTuple
 
 import numpy as np
 
@@ -17,11 +16,10 @@ from distampi.data.episodes import listed
 from distampi.data.source import Archive, Draw, Fixed, Labelling, generator
 from distampi.errors import DivergenceError, ProblemError
 from distampi.evaluation import Evaluation, Rollout
-from distampi.method import AMPI, Settings, needs_grid
+from distampi.method import Settings
 from distampi.rkhs.basis import Basis, Fit
 from distampi.rkhs.function import QFunction, blend
 from distampi.rkhs.kernels import Kernel
-from distampi.rkhs.nystrom import Nystrom
 from distampi.schemes.base import Run
 from distampi.schemes.local import Fitted, Local, fitted
 from distampi.spaces import Array, Box
@@ -29,43 +27,33 @@ from distampi.tuning import rules, selection
 from distampi.tuning.building import Pilot, build, spread_centers
 from distampi.tuning.capacity import check_capacity, check_memory, row_bytes
 from distampi.tuning.costs import action_count
-from distampi.tuning.selection import Prior
 
 #: The most rows that the head looks at itself.
 _HEAD_ROWS = 2**17
 #: Centres are thinned out from so many times as many states.
 CANDIDATES = 4
-#: λ and the basis are revised at most so often, and only by more than this factor.
-REVISIONS, _WORTH_REVISING = 3, 4
 #: More bytes of single steps than this are made anew for each fit, if that reads them only once.
 _ALWAYS_KEPT = 2**28
-#: Below this share of the error of independent samples, the likelihood misjudges the settings.
-EVEN = 0.5
 #: Quasi-random samples are taken to leave at least this share of the error of independent ones.
 _LEAST_SHARE = 0.003
 #: Rows lie alike if no mean or deviation differs by this share of a deviation.
 ALIKE = 0.15
 #: The rows of a preconditioner for each centre, where there is only one fit.
 _PILOT = 8
+#: The most fits between two choices of the next actions.
 MOST_REPEATS = 8
 #: Where a closer solve costs passes and float64, it may be so many times less close.
 _SLACK = 3
+#: A regression that fails with a larger λ than this has some other fault.
+_SAFE_RIDGE = 1e-6
 #: Sums of larger rewards would overflow float32.
 _LARGEST_REWARD = 1e30
-
-
-class _Tuned(NamedTuple):
-    prior: Prior
-    settings: Settings
-    share: float
-    risk: float
 
 
 class Regression:
     """The workers make the samples once, and give them new targets for each fit."""
 
     basis: Basis
-    prior: Prior
     settings: Settings
 
     def __init__(
@@ -85,8 +73,8 @@ class Regression:
         The samples leave this `share` of the error of independent ones, until that is measured.
         They are of the period `t`, and with `once` their targets never change.
         """
-        self.share, self._once, self._hints = share, once, run.source.hints.at(t)
-        self._run, self._draw, self._policy, domain = run, draw, policy, run.fitted.domain
+        self.share, self.once, self._hints = share, once, run.source.hints.at(t)
+        self._run, self._draw, self.policy, domain = run, draw, policy, run.fitted.domain
         self._start, self._fits = policy.q, 0
         self._bytes = draw.n * row_bytes(domain, relabelled=True)
         self._kept = self._bytes <= _ALWAYS_KEPT
@@ -107,94 +95,13 @@ class Regression:
             if once:  # a period's Q may differ from the next one's by far more than a jump
                 self.local.unweigh()
 
-    def choose(
-        self,
-        evaluation: Evaluation,
-        *,
-        first: bool = False,
-        full: bool = True,
-        on_policy: bool = False,
-        prior: Prior | None = None,
-    ) -> None:
-        """Choose the settings that were left out, and adopt them. A `prior` spares the search.
-
-        At `full` size the error of quasi-random rows is measured. The likelihood takes them for
-        independent, so it may have missed detail that they show. A Gaussian kernel never finds
-        such detail, and has to beat a rougher one.
-        """
-        run, domain, jumps = self._run, self._run.fitted.domain, self.local.jumps
-        method = run.method.replace(
-            n=run.n, evaluation=evaluation, backup=run.backup, quasi_random=run.quasi_random
-        )
-        with run.setting_up():
-            # A smoother kernel rings more around a jump, and strays further where rows are few.
-            smoothest = 1.5 if jumps else 2.5 if on_policy or run.source.steerable else math.inf
-            rows = self.rows._replace(weights=self.local.cells.weights.take(self.local.index))
-            prior = prior or selection.chosen(method, domain, rows, smoothest, first=first)
-        # A grid is even, and a fine one costs the head more than a few rows cost the workers.
-        fine = rows.n == self._draw.n and (jumps or prior.unsure or first)
-        read_often = self._hints.has("afterstate") and domain.states.dim <= 2
-        if (on_policy or fine) and not (method.basis or needs_grid(method) or read_often):
-            method = method.replace(basis=Nystrom())
-        tune = partial(self._tuned, method, measured=full and run.quasi_random, on_policy=on_policy)
-        best = tune(prior)
-        if self._even and not method.kernel and prior.kernel.smoothness == math.inf:
-            rival = tune(best.prior.rougher(domain))
-            if rival.risk < best.risk:
-                best = rival
-            else:
-                self.share = best.share
-                self.adopt(best.settings, on_policy=on_policy)
-        self.prior, self.settings = best.prior, best.settings
-
-    def solve_anew(self, policy: Policy, prior: Prior | None) -> Fit:
-        """Choose and solve. If that shows a jump, the search is repeated with its weights."""
-        self.local.unweigh()
-        self.choose(Rollout(steps=1), prior=prior)
-        fit = self.solve(policy)
-        if self.local.jumps and not prior:
-            self.choose(Rollout(steps=1))
-            fit = self.solve(policy)
-        return fit
-
     def follow(self, last: "Regression") -> None:
         """Adopt another period's settings, and its very basis if the rows lie about as there."""
-        self.prior, self.settings = last.prior, last.settings
         moved = np.abs(_whereabouts(self.rows) - last._built_for)
         if (moved > ALIKE * last._built_for[1] + 1e-12).any():
-            self.adopt(self.settings, on_policy=False)
+            self.adopt(last.settings, on_policy=False)
         else:
             self._use(last.settings, last.basis, last._built_for, last._tolerance)
-
-    def _tuned(self, method: AMPI, prior: Prior, *, measured: bool, on_policy: bool) -> _Tuned:
-        """Adopt the prior's kernel, with λ and the basis's size revised by whole fits."""
-        source, risk = self._run.fitted, math.inf
-        density = rules.peak_density(source)
-        # Where the basis limits the error, float32 resolves all that it can show. It may leave
-        # a fit unfinished, so another has to follow.
-        rough = (self.local.jumps or on_policy or self._run.source.steerable) and not self._once
-        reads = self._policy.reads
-
-        def completed(prior: Prior) -> Settings:
-            found = prior.settings(method, source.domain, self._draw.n, density, reads)
-            if rough and isinstance(found.basis, Nystrom) and not found.basis.precision:
-                return found.replace(basis=found.basis.replace(precision="float32"))
-            return found
-
-        self.adopt(settings := completed(prior), on_policy=on_policy)
-        for _ in range(REVISIONS * (prior.unsure or measured)):
-            fit = self._limited(self._policy, Rollout())
-            if measured:
-                fit, risk = self._measured(fit)
-            if not (prior.unsure or self._even):
-                break
-            revised = completed(prior := prior.revised(self.basis, fit))
-            more = getattr(revised.basis, "count", 0) / getattr(settings.basis, "count", math.inf)
-            ratio = revised.ridge / settings.ridge
-            if max(ratio, 1 / ratio, more**2) < _WORTH_REVISING:
-                break
-            self.adopt(settings := revised, on_policy=on_policy)
-        return _Tuned(prior, settings, self.share, risk)
 
     def adopt(self, settings: Settings, *, on_policy: bool, centers: Array | None = None) -> None:
         """Build the basis. Left out, its centres follow the rows unless those are uniform."""
@@ -208,21 +115,22 @@ class Regression:
             if paired:  # one action has all the states
                 pairs = pairs.at(domain.actions.index(pairs.actions) == 0)
             exact = rows.n == self._draw.n and (paired or not shared)
-        if self._once and isinstance(count, int):  # a larger pilot would cost more than it saves
+        if self.once and isinstance(count, int):  # a larger pilot would cost more than it saves
             actions = 1 if shared else action_count(domain)
             pairs, exact = pairs.at(slice(max(_PILOT * count, 2048) * actions)), False
         with run.setting_up():
             if centers is None and isinstance(count, int) and (on_policy or not run.fitted.uniform):
                 states = rows.states[: CANDIDATES * count]
                 centers = spread_centers(domain.states, settings.kernel, states, count)
+            listed = settings
             if centers is not None:
-                settings = settings.replace(basis=settings.basis.replace(centers=centers))
+                listed = settings.replace(basis=settings.basis.replace(centers=centers))
             pilot = Pilot(pairs, shared, exact)
-            basis = build(settings, run.fitted, run.pool, run.seed, "float32", pilot)
+            basis = build(listed, run.fitted, run.pool, run.seed, "float32", pilot)
         self._use(settings, basis, _whereabouts(rows), basis.tolerance)
 
     def _use(self, settings: Settings, basis: Basis, built_for: Array, tolerance: float) -> None:
-        run, self._evaluation = self._run, settings.evaluation
+        run, self.settings, self._evaluation = self._run, settings, settings.evaluation
         basis.strict = False
         self.basis, self._built_for, self._tolerance = basis, built_for, tolerance
         self._narrow = getattr(settings.basis, "precision", None) == "float32"
@@ -244,16 +152,16 @@ class Regression:
     @property
     def repeats(self) -> int:
         """With an afterstate, choosing the actions costs far more than a fit to them does."""
-        holds = isinstance(self._policy.backup, Greedy) and isinstance(self._evaluation, Rollout)
-        if self._once or not (holds and self._kept):
+        holds = isinstance(self.policy.backup, Greedy) and isinstance(self._evaluation, Rollout)
+        if self.once or not (holds and self._kept):
             return 1
         useful = 0.25 * self._run.source.domain.criterion.length / self._evaluation.horizon
-        return int(np.clip(min(self._policy.reads / 3, useful), 1, MOST_REPEATS))
+        return int(np.clip(min(self.policy.reads / 3, useful), 1, MOST_REPEATS))
 
-    def solve(self, policy: Policy) -> Fit:
+    def solve(self) -> Fit:
         """The fit to targets that never change. If it has weights, those are revised twice."""
         for _ in range(3):
-            weighed, fit = self.local.jumps, self.fit(policy)
+            weighed, fit = self.local.jumps, self.fit(self.policy)
             if not (weighed or self.local.jumps):
                 break
         limiter = self.local.floored(fit.q.limiter, self.rows.targets - fit.q.offset)
@@ -265,9 +173,12 @@ class Regression:
         """The weights are revised after fits 1, 2, 4 and so on. m = ∞ has no targets to bound."""
         local, samples = self.local, self._labelled(labelling or evaluation.labelling(policy))
         start = self._start if isinstance(self._start, QFunction) else self._zero()
-        arguments = self.basis, samples, start, self._run.probes
-        share = min(self._precise * (1 if self.basis.one_pass else _SLACK), 1)
-        fit = self._solved(partial(evaluation.fit, *arguments, centred=self._centred), share)
+        fit = self._solved(
+            lambda: evaluation.fit(
+                self.basis, samples, start, self._run.probes, centred=self._centred
+            ),
+            min(self._precise * (1 if self.basis.one_pass else _SLACK), 1),
+        )
         fit = _scaled(fit, self._precise)
         self._start, self._fits = fit.q, self._fits + 1
         if evaluation.horizon == math.inf:
@@ -280,31 +191,30 @@ class Regression:
         return fit._replace(q=replace(fit.q, limiter=limiter))
 
     def _solved(self, solve: Callable[[], Fit], share: float) -> Fit:
-        """To this share of the tolerance or, if rounding is in the way, to the tolerance itself."""
+        """To this share of the tolerance. If rounding is in the way, it settles for the tolerance
+        itself, and then for a larger λ if that was chosen.
+        """
         self.basis.tolerance = self._tolerance * share
         try:
             return solve()
         except DivergenceError:
-            if share == 1:
+            if share == 1 and (self._run.method.ridge or self.settings.ridge > _SAFE_RIDGE):
                 raise
-            return self._solved(solve, 1)
+        if share == 1:
+            wider = self.settings.replace(ridge=100 * self.settings.ridge)
+            self.adopt(
+                wider, on_policy=False, centers=getattr(self.basis.features, "centers", None)
+            )
+        return self._solved(solve, 1)
 
     @cached_property
     def _centred(self) -> bool:
         """With no constant, an action that is worth just its known reward is fitted exactly."""
         space, rows = self._run.fitted.domain.actions, self.rows
-        if not self._once or isinstance(space, Box):
+        if not self.once or isinstance(space, Box):
             return True
         taken = space.index(rows.actions)
         return bool(np.bincount(taken, rows.targets != 0)[np.unique(taken)].all())
-
-    @property
-    def _even(self) -> bool:
-        """Whether λ and the kernel follow the measured error.
-
-        Not with continuous actions, which follow Q's slope: that wants more smoothing than Q does.
-        """
-        return self.share < EVEN and not isinstance(self._run.source.domain.actions, Box)
 
     @property
     def _precise(self) -> float:
@@ -324,14 +234,17 @@ class Regression:
     def noise(self, policy: Policy, q: QFunction, signs: Array, share: float = 1) -> Fit:
         """A fit to Q's residuals with these signs, row by row: a draw of the noise in Q."""
         samples = self._labelled(Labelling(policy, partial(_signed, q=q, signs=signs)))
-        return self._solved(partial(self.basis.regress, samples, self._zero(), centred=True), share)
+        return self._solved(lambda: self.basis.regress(samples, self._zero(), centred=True), share)
 
-    def _measured(self, fit: Fit) -> tuple[Fit, float]:
-        """With the error that the difference between the two scrambles shows, and its risk.
+    def trial(self, *, measured: bool) -> tuple[Fit, float]:
+        """A fit to the first targets, and its risk if its error is `measured` by the scrambles.
 
-        That is Mallows's Cₚ, for the mean of `POOLED` such fits.
+        The risk is Mallows's Cₚ, for the mean of `POOLED` such fits.
         """
-        noise = self.noise(self._policy, fit.q, SIGNS, max(self.share / 10, _LEAST_SHARE))
+        fit = self._limited(self.policy, Rollout())
+        if not measured:
+            return fit, math.inf
+        noise = self.noise(self.policy, fit.q, SIGNS, max(self.share / 10, _LEAST_SHARE))
         fit = _scaled(fit, 1 / self._precise)
         weights = self.local.cells.weights.take(self.local.index[:4096])
         variance = float(np.mean(weights * noise.q(*self.rows.at(slice(4096))[:2]) ** 2))
