@@ -21,7 +21,7 @@ from distampi.method import AMPI
 from distampi.progress import Report, showing
 from distampi.rkhs.devices import Device
 from distampi.runtime.clusters import Local, Ray
-from distampi.runtime.pool import head_device, open_pool
+from distampi.runtime.pool import Ledger, head_device, open_pool
 from distampi.schemes import resuming
 from distampi.schemes.base import Run, Scheme
 from distampi.solution import Solution, Status, assemble
@@ -185,7 +185,7 @@ def _cut_off(scheme: Scheme, run: Run, clock: "_Clock", rows: pa.Table) -> dict[
     last = rows.slice(rows.num_rows - 1).to_pylist()[0]
     spent = dict.fromkeys((name for name in last if name.endswith("_seconds")), 0.0)
     spent |= {"seconds": clock.checkpoint + clock.lap(), "fits": 0, "passes": 0, "recoveries": 0}
-    spent["simulator_steps"] = sum(ledger.steps for ledger in run.ledgers)
+    spent["simulator_steps"] = Ledger.total(run.ledgers).steps
     scheme.state.iteration += 1
     words = {"phase": "cut off", "reason": scheme.complaint, "claimed": None, "earned": None}
     return last | spent | words | {"iteration": scheme.state.iteration}
@@ -195,15 +195,15 @@ def _iterate(scheme: Scheme, run: Run, clock: "_Clock") -> dict[str, Any]:
     """Take one iteration. Return its row of the history."""
     samples, steps, basis, fit, figures = scheme.iterate()
     values, tally, pool = run.at_probes(fit.q), samples.tally, run.pool
-    ledgers, setup, run.ledgers, run.setup_seconds = run.ledgers, run.setup_seconds, [], 0.0
-    seconds, passing = clock.lap(), sum(ledger.seconds for ledger in ledgers)
-    simulating = min(sum(ledger.simulating for ledger in ledgers), passing)
+    spent, setup = Ledger.total(run.ledgers), run.setup_seconds
+    run.ledgers, run.setup_seconds, seconds, passing = [], 0.0, clock.lap(), spent.seconds
+    simulating = min(spent.simulating, passing)
     lost, clock.recoveries = pool.recoveries - clock.recoveries, pool.recoveries
     return {
         "iteration": scheme.state.iteration,
         "samples": tally.samples,
         "steps": steps,
-        "simulator_steps": sum(ledger.steps for ledger in ledgers),
+        "simulator_steps": spent.steps,
         "basis": basis.kind,
         "basis_size": basis.features.size,
         "precision": basis.features.precision,

@@ -85,7 +85,7 @@ def check_device(method: AMPI, device: devices.Device) -> None:
 
 def identity(source: Source, method: AMPI, seed: int) -> Identity:
     """The user's code is known by what it returns, and by what it is made of."""
-    budgeted = {"seconds": "given"} if method.seconds else {}  # a run may be given more
+    budgeted = {"seconds": "given"} if method.budget else {}  # a run may be given more
     settings = {
         "seed": seed,
         "domain": source.domain.model_dump(mode="json"),

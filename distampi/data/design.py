@@ -22,12 +22,12 @@ from distampi.spaces import Array, Box
 
 #: The share of the states that keep the whole box covered, while the rest lie near visited ones.
 ANYWHERE = 0.1
+#: How far the rest lie from those: between these shares of the visited states' own spread.
+_NEAREST, _FARTHEST = 0.01, 0.2
 #: With an afterstate, the share of the rows that take the policy's action, where Q is then read.
 LED = 0.5
 #: Its continuous actions crowd towards their bounds, as if those were this share further apart.
 _BEYOND = 0.01
-#: How far they lie from those: between these shares of the visited states' own spread.
-_NEAREST, _FARTHEST = 0.01, 0.2
 #: Actions are paired if each then has so many states, in all and in a group of blocks.
 _FEWEST_STATES, _LARGEST_GROUP = 500, 2**17
 #: Rows take turns between two independent scrambles, so these signs turn a sum into its noise.

@@ -80,6 +80,12 @@ class Ledger:
     steps: int = 0
     simulating: float = 0.0
 
+    @staticmethod
+    def total(ledgers: "list[Ledger]") -> "Ledger":
+        """Their times and steps together."""
+        names = "seconds", "steps", "simulating"
+        return Ledger(**{name: sum(getattr(each, name) for each in ledgers) for name in names})
+
 
 class Pooled:
     """`Samples` on a pool. A block is made when a sum first needs it."""

@@ -18,6 +18,7 @@ from distampi.data.viewed import Viewed
 from distampi.evaluation import Rollout
 from distampi.method import Settings
 from distampi.rkhs.basis import Fit
+from distampi.runtime.pool import Ledger
 from distampi.schemes import check, growth, stages
 from distampi.schemes.base import Iteration, Run
 from distampi.schemes.check import Check
@@ -69,6 +70,7 @@ class Backward:
         assert isinstance(source, Simulated)
         self.run, self.state, self._source = run, state, source
         self._periods = source.domain.horizon or 1
+        state.status = "unfinished"  # it may have been given more time
         if not state.n:
             most, several = run.method.n or math.inf, source.steerable or run.seconds
             first = max(_FIRST, selection.pilot_size(run.fitted.domain, 2**62) // 2)
@@ -80,11 +82,8 @@ class Backward:
     @property
     def status(self) -> Status:
         stopped = self.state.iteration >= (self.run.method.iterations or math.inf)
-        return (
-            "iteration_limit"
-            if stopped and self.state.status == "unfinished"
-            else self.state.status
-        )
+        unfinished = self.state.status == "unfinished"
+        return "iteration_limit" if stopped and unfinished else self.state.status
 
     @property
     def complaint(self) -> str | None:
@@ -122,13 +121,8 @@ class Backward:
         """Also the first period's regression and fit, and the noise in the level of its Q."""
         run, state, answers = self.run, self.state, []
         following = run.policy(zero_q(run.method, run.fitted.domain), t=self._periods)
-        kernel, last, due, variance = (
-            rules.kernel(run.method.kernel, run.fitted.domain),
-            None,
-            1,
-            0.0,
-        )
-        misfit = math.inf
+        kernel, last = rules.kernel(run.method.kernel, run.fitted.domain), None
+        due, misfit, variance = 1, math.inf, 0.0
         for distance, t in enumerate(reversed(range(self._periods)), 1):
             draw = self._draw(t, paths[t] if paths else None, run.lengths(kernel))
             share = last.share if last else 1.0
@@ -144,7 +138,7 @@ class Backward:
                 misfit = fit.noise / (spread or 1) + 1e-6
             following, kernel = run.policy(fit.q, t=t), regression.settings.kernel
             answers.append(Answer.of(following, regression.settings))
-            last = regression
+            last, run.ledgers = regression, [Ledger.total(run.ledgers)]
             variance = run.level_noise(fit, draw.n) ** 2 + run.source.domain.gamma**2 * variance
         assert fit
         return answers[::-1], regression, fit, math.sqrt(variance)
@@ -162,10 +156,8 @@ class Backward:
     def _draw(self, t: int, visited: Array | None, lengths: Array) -> Draw:
         run, state = self.run, self.state
         which = run.seed, state.iteration * self._periods + t, run.n
-        paired, after = (
-            paired_actions(self._source.simulator, run.n),
-            0 if run.quasi_random else None,
-        )
+        paired = paired_actions(self._source.simulator, run.n)
+        after = 0 if run.quasi_random else None
         policy = state.best[t].policy(run, t) if state.best else None
         return Design(*which, paired, policy, 1, visited, state.noisy, after, lengths, t)
 

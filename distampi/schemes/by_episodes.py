@@ -43,18 +43,13 @@ class ByEpisodes:
         assert state.best_score
         best, figures = state.best_score, figures_of(score.check)
         leaves = not (state.stage or last) and self._flawed(score)
-        hurries = state.count > 1 and growth.hurries(run, outcome.seconds)
-        done = leaves or hurries or (self._perfect(score) and state.on_policy)
-        if not done and self._averages(score, last):
+        if not leaves and self._averages(score, last, outcome):
             return figures
         options = self._may_lengthen or state.follows or not state.stage
         may_go_on = options and state.stage + 1 < stages.MOST_STAGES
-        promising = leaves or self._may_gain(score) or not best.within(ACCURATE)
-        if not (may_go_on and promising):
-            if not (grows := growth.may_grow(run)):
-                figures |= self._conclude(
-                    best, endless=bool(outcome.regression.rows.discounts.all())
-                )
+        if not (may_go_on and (leaves or self._may_gain(score) or not best.within(ACCURATE))):
+            if not (grows := growth.may_grow(run)):  # or else the next round checks it again
+                figures |= self._conclude(best, outcome)
             if (accurate := best.within(ACCURATE, 2 * grows)) or not may_go_on:
                 return figures | finish(run, state, None if accurate else best)
         self._next_stage(score, outcome)
@@ -86,7 +81,9 @@ class ByEpisodes:
         if run.source.domain.average and not state.longest:
             # A relative value is a sum of rewards over about the time in which a path forgets.
             forgets = (rows.targets.std() + 1e-300) / (rows.rewards.std() + 1e-300)
-            run.longest = state.longest = 2 ** int(np.clip(np.log2(32 * forgets), 8, 12))
+            run.longest = state.longest = 2 ** int(
+                np.clip(np.log2(stages.FORGETTINGS * forgets), 8, 12)
+            )
         count = self._episodes()
         if run.ranks and not state.random:
             # Their states keep a first policy that is stuck somewhere from being all that is seen.
@@ -159,9 +156,13 @@ class ByEpisodes:
         assert limits
         return score.within(CLOSE) and score.check.earned >= limits[1] - 1e-4 * score.scale
 
-    def _averages(self, score: Score, last: Score | None) -> bool:
+    def _averages(self, score: Score, last: Score | None, outcome: Outcome) -> bool:
         """Whether the stage goes on. Without noise, the first has nothing to average."""
         state = self.state
+        if state.on_policy and self._perfect(score):
+            return False
+        if state.count > 1 and growth.hurries(self.run, outcome.seconds):
+            return False
         if not state.stage or state.count >= stages.MOST:
             return state.noisy and state.count < stages.MOST
         if state.count < stages.FEWEST:
@@ -202,7 +203,7 @@ class ByEpisodes:
             )
         state.begin_stage("the policy may still improve" if close else "the claim is off")
 
-    def _conclude(self, score: Score, *, endless: bool) -> Figures:
+    def _conclude(self, score: Score, outcome: Outcome) -> Figures:
         """Check the best policy on fresh luck.
 
         Where no episode ends, that also sets Q's offset, if it can halve the error of Q's level.
@@ -213,11 +214,8 @@ class ByEpisodes:
         most = check.episodes_for(
             run, run.n * max(0.5 * criterion.length * criterion.discounted, 8)
         )
-        offsets = (
-            endless
-            and criterion.discounted
-            and 0 < score.check.variance < most * (score.noise / 2) ** 2
-        )
+        endless = criterion.discounted and outcome.regression.rows.discounts.all()
+        offsets = endless and 0 < score.check.variance < most * (score.noise / 2) ** 2
         goal = min(2 * CLOSE * score.scale, 2 * score.statistical_error if offsets else math.inf)
         goal = GAIN * score.scale / 3 if criterion.average else goal
         count = score.check.needs(goal, check.episodes_for(run, 0), most)

@@ -8,7 +8,7 @@ import numpy as np
 from distampi.bellman.policy import candidates
 from distampi.bellman.rollouts import values
 from distampi.schemes.base import Run
-from distampi.schemes.stages import ACCURATE
+from distampi.schemes.stages import ACCURATE, FORGETTINGS
 from distampi.schemes.state import DefaultState
 from distampi.tuning import capacity, selection
 
@@ -97,10 +97,11 @@ def _settled(run: Run, state: DefaultState) -> bool:
     score, answer = state.best_score, state.best or state.current
     if not (state.earlier and score and state.status == "converged" and score.within(ACCURATE, 0)):
         return False
-    follows = state.follows and score.stage > 0
-    states = state.visited[:2048] if follows else run.pairs.states  # type: ignore[index]
+    if answer.settings["n"] < run.n:  # the round found no better policy
+        return not run.method.seconds
+    visited = state.visited if state.follows and score.stage > 0 else None
+    states = run.pairs.states if visited is None else visited[:2048]
     mask = run.source.feasible(states)
     now, before = (values(each.policy(run), states, mask) for each in (answer, state.earlier))
-    scale = score.scale * (run.longest / 32 if run.source.domain.average else 1)
-    unbeaten = answer.settings["n"] < run.n and not run.method.seconds
-    return unbeaten or 0 < float(np.abs(now - before).mean()) < _enough(run) * scale
+    scale = score.scale * (run.longest / FORGETTINGS if run.source.domain.average else 1)
+    return float(np.abs(now - before).mean()) <= _enough(run) * scale

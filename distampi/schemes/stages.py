@@ -17,6 +17,8 @@ FEWEST, MOST = 4, 8
 MORE_SAMPLES = 8
 #: Each fit carries a reward m steps back. m is long enough once Q settles in so many.
 FEW_FITS = 8
+#: For the average reward, an episode lasts so many times as long as a path takes to forget.
+FORGETTINGS = 32
 MOST_STEPS, MOST_STAGES = 64, 5
 
 

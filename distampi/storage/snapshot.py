@@ -25,6 +25,8 @@ from distampi.storage import functions
 
 MANIFEST, FORMAT, VERSION = "solution.json", "distampi-solution", 4
 _OUR_FILE = re.compile(r"(arrays|history)-[0-9a-f]{16}\.arrow")
+#: Each array with its column's name, under its `id`.
+_Arrays = dict[int, tuple[str, Array]]
 
 
 class NewerFormatError(StorageError):
@@ -44,10 +46,10 @@ def write(folder: Folder, content: dict[str, Any], history: pa.Table) -> None:
 
     What was there stays readable until the new manifest replaces the old one.
     """
-    arrays: dict[str, Array] = {}
+    arrays: _Arrays = {}
     body = {"format": FORMAT, "version": VERSION, **_flatten(content, "", arrays), "files": {}}
     row = {
-        name: pa.LargeListArray.from_arrays([0, a.size], a.ravel()) for name, a in arrays.items()
+        name: pa.LargeListArray.from_arrays([0, a.size], a.ravel()) for name, a in arrays.values()
     }
     for role, table in (("arrays", pa.table(row)), ("history", history)):
         data = encode(table)
@@ -111,7 +113,7 @@ def support(stored: dict[str, Any] | None, domain: Domain) -> Support | None:
     return Support(domain, normals, cuts, allowed)
 
 
-def _flatten(value: Any, path: str, arrays: dict[str, Array]) -> Any:
+def _flatten(value: Any, path: str, arrays: _Arrays) -> Any:
     """Replace each array by a reference to a column named after its first place in the tree."""
     if isinstance(value, QFunction):
         value = functions.describe(value)
@@ -122,8 +124,7 @@ def _flatten(value: Any, path: str, arrays: dict[str, Array]) -> Any:
             "allowed": value.allowed.astype(np.uint8),
         }
     if isinstance(value, np.ndarray):
-        name = next((name for name, known in arrays.items() if known is value), path)
-        arrays[name] = value
+        name, _ = arrays.setdefault(id(value), (path, value))
         return {"array": name, "shape": value.shape}
     if isinstance(value, dict):
         return {k: _flatten(v, f"{path}.{k}".lstrip("."), arrays) for k, v in value.items()}
