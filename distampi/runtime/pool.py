@@ -83,8 +83,11 @@ class Ledger:
     @staticmethod
     def total(ledgers: "list[Ledger]") -> "Ledger":
         """Their times and steps together."""
-        names = "seconds", "steps", "simulating"
-        return Ledger(**{name: sum(getattr(each, name) for each in ledgers) for name in names})
+        return Ledger(
+            seconds=sum(each.seconds for each in ledgers),
+            steps=sum(each.steps for each in ledgers),
+            simulating=sum(each.simulating for each in ledgers),
+        )
 
 
 class Pooled:

@@ -81,9 +81,8 @@ class ByEpisodes:
         if run.source.domain.average and not state.longest:
             # A relative value is a sum of rewards over about the time in which a path forgets.
             forgets = (rows.targets.std() + 1e-300) / (rows.rewards.std() + 1e-300)
-            run.longest = state.longest = 2 ** int(
-                np.clip(np.log2(stages.FORGETTINGS * forgets), 8, 12)
-            )
+            doublings = int(np.clip(np.log2(stages.FORGETTINGS * forgets), 8, 12))
+            run.longest = state.longest = 2**doublings
         count = self._episodes()
         if run.ranks and not state.random:
             # Their states keep a first policy that is stuck somewhere from being all that is seen.
