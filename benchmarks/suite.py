@@ -191,7 +191,7 @@ if __name__ == "__main__":
     given = parser.parse_intermixed_args()
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     families = given.families or list(FAMILIES if given.reported else DEVELOPMENT)
-    first = 100 * given.reported if given.first is None else given.first
+    first = 200 * given.reported if given.first is None else given.first
     seeds = range(first, first + (given.seeds or (7 if given.reported else 2)))
     if given.part in ("uniform", "greedy"):  # the peers need one player with finite actions
         families = [name for name in families if name not in ("games", "linear")]

@@ -81,9 +81,7 @@ class Backward:
 
     @property
     def status(self) -> Status:
-        stopped = self.state.iteration >= (self.run.method.iterations or math.inf)
-        unfinished = self.state.status == "unfinished"
-        return "iteration_limit" if stopped and unfinished else self.state.status
+        return self.run.limited(self.state.status, self.state.iteration)
 
     @property
     def complaint(self) -> str | None:

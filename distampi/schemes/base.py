@@ -140,6 +140,11 @@ class Run:
                 break
         return seconds / rows
 
+    def limited(self, status: Status, iteration: int) -> Status:
+        """`status`, unless the run must stop unfinished at the method's `iterations`."""
+        stopped = iteration >= (self.method.iterations or math.inf)
+        return "iteration_limit" if stopped and status == "unfinished" else status
+
     def has_noise(self, t: int | None = None) -> bool:
         """Whether it is a simulator, and some pairs give two different transitions."""
         if not isinstance(self.source, Simulated):
