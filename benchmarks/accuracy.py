@@ -19,7 +19,7 @@ from scipy.stats import gmean
 import distampi as da
 from distampi import truth
 
-N, INSTANCES, DIMS = 30_000, 6, (1, 2, 4)
+N, INSTANCES, DIMS = 30_000, 18, (1, 2, 4)
 
 
 def instance(dim, seed):

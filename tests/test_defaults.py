@@ -206,6 +206,16 @@ def test_constant_rewards_give_a_constant_q(reward):
     np.testing.assert_allclose(solution.q([0.0, 0.5, 1.0]), 100 * reward, atol=1e-6)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_the_level_of_q_is_far_more_precise_than_independent_steps_allow(seed):
+    problem = Manufactured(dim=2, gamma=0.99, noise=1, seed=seed)
+    solution = da.solve(problem, da.AMPI(n=8000), seed=seed)
+    states = problem.domain.states.sample(2000, np.random.default_rng(0))
+    level = np.mean(solution.q(states) - problem.optimal_q(states))
+    assert abs(level) < 0.4 / (1 - 0.99) / np.sqrt(solution.simulator_steps)
+    assert abs(level) < 4 * solution.history["level_error"][-1].as_py()
+
+
 def test_a_large_level_does_not_swamp_the_noise():
     problem, method = Manufactured(dim=1, gamma=0.999), da.AMPI(n=2000, iterations=4)
     runs = (da.solve(Rescaled(problem, bonus=bonus), method) for bonus in (0.0, 1e6))

@@ -9,10 +9,11 @@ import numpy as np
 from distampi.batch import Batch, Samples, Tally
 from distampi.bellman.policy import Choice, Policy, draw
 from distampi.bellman.rollouts import consult, in_place
+from distampi.data.design import along
 from distampi.data.simulated import Simulated
 from distampi.data.source import EvenBlocks, generator
 from distampi.problems.protocol import Simulator
-from distampi.sampling.noise import Noise
+from distampi.sampling.noise import MOST_AXES, Noise
 from distampi.spaces import Array
 
 
@@ -55,6 +56,9 @@ class Episodes(EvenBlocks):
     round: int = 0
     #: Whether each episode has random numbers of its own, which another policy meets too.
     compared: bool = False
+    #: States to start from instead, and whether a block's first noise is spread evenly over them.
+    starts: Array | None = None
+    quasi_random: bool = False
     simulates = True
 
     @property
@@ -83,7 +87,11 @@ class Episodes(EvenBlocks):
             generator(self.seed, use, self.round, block) for use in ("episodes", "acts", "notes")
         )
         law = "initial_states" if simulator.has("initial_states") else "sample_states"
-        states = simulator.states(span.stop - span.start, rng, law)
+        size = span.stop - span.start
+        if self.starts is None:
+            states = simulator.states(size, rng, law)
+        else:
+            states = rng.choice(self.starts, size)
         record, alive, tally = np.zeros((6, len(states))), np.arange(len(states)), Tally()
         earned, stakes, claimed, rest, left, outside = record
         (low, high), gamma = source.domain.states.walls, criterion.gamma
@@ -92,7 +100,9 @@ class Episodes(EvenBlocks):
         actions, bonus, value = self._decide(simulator, states, acting)
         first, strays = criterion.average * self.steps // 4, False
         gain = getattr(self.policy, "gain", None) or 0.0
-        noise = Noise(simulator.draws, len(states), rng) if self.compared else rng
+        shocks = min(simulator.draws.width, MOST_AXES) if self.quasi_random else 0
+        leading = along(states / source.domain.states.width, shocks, rng) if shocks else None
+        noise = Noise(simulator.draws, size, rng, leading) if self.compared else rng
         for t in range(self.steps):
             if t == first:
                 record[:], claimed[:] = 0, value

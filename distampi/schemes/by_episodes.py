@@ -203,28 +203,34 @@ class ByEpisodes:
         state.begin_stage("the policy may still improve" if close else "the claim is off")
 
     def _conclude(self, score: Score, outcome: Outcome) -> Figures:
-        """Check the best policy on fresh luck.
+        """Check the best policy on fresh luck. Where no episode ends, that also sets Q's offset."""
+        run, state = self.run, self.state
+        criterion = run.source.domain.criterion
+        steps = run.n * max(0.5 * criterion.length * criterion.discounted, 8)
+        goal = (GAIN / 3 if criterion.average else 2 * CLOSE) * score.scale
+        count = score.check.needs(goal, check.episodes_for(run, 0), check.episodes_for(run, steps))
+        found, visited = self._check(state.best, count, state.iteration)
+        score.check, figures = replace(found, returns=score.check.returns), figures_of(found)
+        endless = criterion.discounted and outcome.regression.rows.discounts.all()
+        # Only a gap that noise explains, so that the offset hides nothing.
+        if endless and score.noise and score.within(0, 3):
+            figures["level_error"] = self._level(score, visited, int(steps))
+        score.noise = 0.0
+        return figures
 
-        Where no episode ends, that also sets Q's offset, if it can halve the error of Q's level.
+    def _level(self, score: Score, visited: Array, most: int) -> float:
+        """Shift the best Q by its gap, as far as that is known. It returns the error that is left.
+
+        The gap is measured again, with up to `most` steps, if those can halve that error.
         """
         run, state, best = self.run, self.state, self.state.best
         assert best
-        criterion = run.source.domain.criterion
-        most = check.episodes_for(
-            run, run.n * max(0.5 * criterion.length * criterion.discounted, 8)
-        )
-        endless = criterion.discounted and outcome.regression.rows.discounts.all()
-        offsets = endless and 0 < score.check.variance < most * (score.noise / 2) ** 2
-        goal = min(2 * CLOSE * score.scale, 2 * score.statistical_error if offsets else math.inf)
-        goal = GAIN * score.scale / 3 if criterion.average else goal
-        count = score.check.needs(goal, check.episodes_for(run, 0), most)
-        found = self._check(best, count, state.iteration)[0]
-        score.check, figures = replace(found, returns=score.check.returns), figures_of(found)
-        # Only a gap that noise explains, so that the offset hides nothing.
-        if offsets and score.within(0, 3):
-            trust = score.noise**2 / (score.noise**2 + found.error**2)
-            state.best, shift = best.shifted(trust * found.gap), trust * found.gap
-            score.check.claimed, score.check.gap = found.claimed + shift, found.gap - shift
-            figures["level_error"] = math.sqrt(trust) * found.error
-        score.noise = 0.0
-        return figures
+        policy, least = best.policy(run), max(run.n, 2048)
+        found = check.by_residuals(run, policy, visited, least, state.iteration + 1)
+        count = found.needs(2 * score.statistical_error, least, most)
+        if found.variance / count < min(score.noise, found.error) ** 2 / 4:
+            found = check.by_residuals(run, policy, visited, count, state.iteration + 2)
+        trust = score.noise**2 / (score.noise**2 + found.error**2)
+        state.best, shift = best.shifted(trust * found.gap), trust * found.gap
+        score.check.claimed, score.check.gap = score.check.claimed + shift, score.check.gap - shift
+        return math.sqrt(trust) * found.error

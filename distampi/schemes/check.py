@@ -90,6 +90,20 @@ def by_episodes(
     ), played.visited
 
 
+def by_residuals(run: Run, policy: Policy, visited: Array, count: int, round: int) -> Check:
+    """The gap of endless episodes, which is the mean Bellman residual where they go, over 1 − γ.
+
+    Single steps can be quasi-random, so this is far more precise than the episodes' own gap. Only
+    the blocks are independent, so those give the error.
+    """
+    draw = episodes.Episodes(run.seed, count, policy, 1, 0, round, True, visited, run.quasi_random)
+    played = episodes.gather(run.samples(draw))
+    gaps = (played.returns - played.claimed) / (1 - run.source.domain.gamma)
+    sums = np.add.reduceat(gaps - gaps.mean(), np.arange(0, count, draw.block_size))
+    error = math.sqrt(draw.blocks * sums.var(ddof=1)) / count
+    return Check(math.nan, float(gaps.mean()), error, math.nan, variance=count * error**2)
+
+
 def by_held_out(run: Run, policy: Policy, rows: Batch, starts: Array) -> Check:
     """The gap is the Bellman residual of rows that Q was not fitted to, summed along the paths."""
     rng, feasible = generator(run.seed, "held-out paths"), run.source.feasible
