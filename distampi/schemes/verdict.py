@@ -64,7 +64,10 @@ def complaint(run: Run, failed: Score) -> str:
     found, logged = failed.check, run.source.rows is not None
     more, doubt = "Raise `seconds`." if run.seconds else "Raise n.", ""
     repair = f"{more} If only the returns matter, give `initial_states` and no `sample_states`."
+    lead = "The check failed"
     if logged:
+        if failed.noise > ACCURATE * failed.scale:
+            lead = "The log is too noisy to confirm Q"
         doubt = f" The log's noise alone can move the claim by {failed.noise:.2g}."
         repair = "Log more rows where the policy goes; `coverage` shows what the log holds."
     elif abs(found.outside) > ACCURATE * failed.scale / 2:
@@ -83,7 +86,7 @@ def complaint(run: Run, failed: Score) -> str:
     elif run.source.steerable:
         repair = f"{more} A thin wall or a sharp edge may be too fine for the basis."
     return (
-        f"The check failed: Q claims {found.claimed:.4g} {where}, and by "
+        f"{lead}: Q claims {found.claimed:.4g} {where}, and by "
         f"{'held-out rows' if logged else 'fresh episodes'} its policy earns {found.earned:.4g} ± "
         f"{2 * found.error:.2g}, where {ACCURATE * failed.scale:.2g} is allowed.{doubt} {repair}"
     )
