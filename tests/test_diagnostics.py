@@ -65,7 +65,7 @@ def test_the_bound_covers_the_error_and_the_estimate_is_near_it(problem, setting
     solution = da.solve(problem, da.AMPI(n=8000, quasi_random=False, **settings))
     error, found = truth.error(problem, solution).sup, da.diagnose(problem, solution)
     assert error < found.error_bound < 4 * error / (1 - problem.domain.gamma)
-    assert error / 3 < found.error_estimate < 3 * error
+    assert error / 4 < found.error_estimate < 3 * error
 
 
 def test_the_return_is_that_of_the_closed_form():

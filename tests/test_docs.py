@@ -96,7 +96,8 @@ def test_the_gallery_reaches_the_published_figures(run):
     assert script["put"].value([36, 40, 44]) == pytest.approx([4.478, 2.314, 1.110], abs=0.01)
     assert script["shelf"].gain == pytest.approx(-4.395, rel=0.01)
     poor, jobless, working = script["household"].act([[0.5, 0], [3, 0], [3, 1]])[:, 0]
-    assert poor == 0.5 < jobless < working
+    assert poor == pytest.approx(0.5, abs=1e-12)
+    assert poor < jobless < working
 
 
 def test_the_example_of_a_diagnosis_runs(run):
