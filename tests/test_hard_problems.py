@@ -162,24 +162,25 @@ def test_a_uniform_log_leads_round_the_pit():
     assert earned(Pit(), solve(log_of(Pit(), 12_000), da.AMPI(n=12_000))) > -26
 
 
-def test_most_near_greedy_logs_give_a_policy_as_good_as_their_own(round_the_pit):
+@pytest.mark.parametrize("seed", range(2))
+def test_a_near_greedy_log_gives_a_policy_as_good_as_its_own(seed):
+    def over_the_top(states):  # a fixed rule, so that rounding in a solve cannot change the log
+        x, y = states.T
+        return np.select([(x < 0.7) & (y < 0.7), (x > 0.85) & (y > 0.55)], [2, 3], 0)
+
     def behaviour(states, rng):
         strays = rng.random(len(states)) < 0.1
-        return np.where(strays, rng.integers(4, size=len(states)), round_the_pit.act(states))
+        return np.where(strays, rng.integers(4, size=len(states)), over_the_top(states))
 
-    def learnt(seed):
-        rng, visited = np.random.default_rng(seed), []
-        states = Pit().initial_states(300, rng)
-        while len(states):
-            visited.append(states)
-            states, _, ended = Pit().step(states, behaviour(states, rng), rng)
-            states = states[~ended]
-        log = log_of(Pit(), behaviour=behaviour, states=np.vstack(visited))
-        return earned(Pit(), solve(log, da.AMPI(n=log.n)))
-
-    own = earned(Pit(), lambda at: 0.9 * round_the_pit.probabilities(at) + 0.025)
-    # About one such log in ten gives a worse policy, and rounding decides which logs are drawn.
-    assert np.median([learnt(seed) for seed in range(5)]) > own
+    rng, visited = np.random.default_rng(seed), []
+    states = Pit().initial_states(300, rng)
+    while len(states):
+        visited.append(states)
+        states, _, ended = Pit().step(states, behaviour(states, rng), rng)
+        states = states[~ended]
+    log = log_of(Pit(), behaviour=behaviour, states=np.vstack(visited))
+    own = earned(Pit(), lambda at: 0.9 * np.eye(4)[over_the_top(at)] + 0.025)
+    assert earned(Pit(), solve(log, da.AMPI(n=log.n))) > own
 
 
 def test_a_rare_action_is_taken_where_the_log_shows_that_it_is_better():
