@@ -41,9 +41,8 @@ class Paths(EvenBlocks):
             actions, going = simulator.actions(here, rng), np.arange(n)
             if self.policies:
                 led = (rng.random(n) > _STRAYING) & (going >= _WANDERERS * n)
-                actions[led] = act(self.policies[t], here[led], simulator.feasible(here[led]), rng)[
-                    0
-                ]
+                theirs = here[led]
+                actions[led] = act(self.policies[t], theirs, simulator.feasible(theirs), rng)[0]
             following = here.copy()
             for _ in range(1 + _RETRIES):
                 reached, _, ended, more = simulator.step(here[going], actions, rng)

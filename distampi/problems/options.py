@@ -1,6 +1,7 @@
 """Bermudan options on geometric Brownian motions. Action 1 exercises, and action 0 waits."""
 
 import math
+from abc import abstractmethod
 from functools import cached_property
 from typing import Literal
 
@@ -25,9 +26,9 @@ class _Option(Spec):
     maturity: PositiveFloat
     dates: PositiveInt
 
+    @abstractmethod
     def final_value(self, states: Array) -> Array:
         """The payoff."""
-        raise NotImplementedError
 
     def _domain(self, assets: int) -> Domain:
         reach = _REACH * self.volatility * math.sqrt(self.maturity)
