@@ -1,6 +1,6 @@
 """The actions that a log holds evidence about, region by region. A policy chooses among those."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -13,20 +13,38 @@ from distampi.spaces import Array, Box, Domain
 
 @dataclass(frozen=True, eq=False)
 class Support:
-    """A tree as `Regions` has it. `allowed` has a row per leaf, and a column per class."""
+    """A tree as `Regions` has it. `allowed` has a row per leaf, and a column per class.
+
+    Each row of `admitted` allows one more of its entries, but only in a part of the leaf. It holds
+    the entry's flat index, and that part's lowest and highest corner in the unit cube.
+    """
 
     domain: Domain
     normals: Array
     cuts: Array
     allowed: Array
+    admitted: Array | None = field(default=None, kw_only=True)
 
     @cached_property
     def regions(self) -> Regions:
         return Regions(self.domain.states, self.normals, self.cuts)
 
+    @cached_property
+    def _entries(self) -> Array:
+        """Like `allowed`: the row of `admitted`, or −1."""
+        assert self.admitted is not None
+        entries = np.full(self.allowed.shape, -1)
+        entries.put(self.admitted[:, 0].astype(int), np.arange(len(self.admitted)))
+        return entries
+
     def mask(self, states: Array, feasible: Array | None = None) -> Array:
         """(n, classes): which of the feasible ones the log supports; or all, if it has none."""
-        supported = self.allowed[self.regions(states)]
+        supported = self.allowed[leaves := self.regions(states)]
+        if self.admitted is not None:
+            rows, columns = np.nonzero((entries := self._entries[leaves]) >= 0)
+            low, high = np.hsplit(self.admitted[entries[rows, columns], 1:], 2)
+            unit = self.domain.states.to_unit(states[rows])
+            supported[rows, columns] |= ((low <= unit) & (unit <= high)).all(axis=1)
         if feasible is None:
             return supported
         both = supported & feasible

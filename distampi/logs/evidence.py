@@ -10,6 +10,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from scipy.spatial import KDTree
 
 from distampi.bellman.support import Support
 from distampi.compiling import compiled, reads, writes
@@ -26,6 +27,8 @@ _BLIND_DEPTH = 4
 _COMMON, _FOR_EACH_AXIS, _FEWEST = 0.1, 128, 8
 #: One is common unless it has clearly less than this share of the commonest one's rows.
 _USUAL = 0.25
+#: The rows whose neighbours are compared, and the standard errors by which they must agree.
+_NEIGHBOURS, _SURE = 2048, 3
 
 
 class Evidence(NamedTuple):
@@ -69,8 +72,22 @@ def _count(heights: Array, cuts: Array, taken: Array, out: Array) -> None:
             out[k, cell, taken[i]] += 1
 
 
-def _best_cut(unit: Array, taken: Array, count: int) -> tuple[Array, float] | None:
-    """The plane across which the actions differ most, if chance does not explain it."""
+def _patchy(unit: Array, taken: Array) -> bool:
+    """Whether nearest neighbours share their action clearly more often than chance explains."""
+    unit, taken = unit[:_NEIGHBOURS], taken[:_NEIGHBOURS]
+    if (n := len(taken)) < _FEWEST:
+        return False
+    pairs = KDTree(unit).query(unit, 2)[1]
+    other = np.where(pairs[:, 0] == np.arange(n), pairs[:, 1], pairs[:, 0])
+    chance = np.sum(np.bincount(taken) ** 2 - np.bincount(taken)) / (n * (n - 1))
+    excess = np.mean(taken[other] == taken) - chance
+    return bool(excess > _SURE * math.sqrt(chance * (1 - chance) / n))
+
+
+def _best_cut(unit: Array, taken: Array, count: int, *, sure: bool) -> tuple[Array, float] | None:
+    """The plane across which the actions differ most, if chance does not explain it or they are
+    `sure` to vary.
+    """
     (n, dim), whole = unit.shape, np.bincount(taken, minlength=count)
     normals = _directions(unit, taken, whole)
     heights = normals @ unit.T
@@ -83,9 +100,9 @@ def _best_cut(unit: Array, taken: Array, count: int) -> tuple[Array, float] | No
     scores = _likelihood(below) + _likelihood(whole - below) - _likelihood(whole)
     # A slant was fitted, and leaves thin wedges: it must do better.
     scores[dim:] = 0.7 * (scores[dim:] - dim)
-    scores[np.minimum(rows, n - rows) < _LEAST_ROWS] = -np.inf
+    scores[np.minimum(rows, n - rows) < (_FEWEST // 2 if sure else _LEAST_ROWS)] = -np.inf
     best = np.unravel_index(scores.argmax(), scores.shape)
-    if scores[best] <= (np.count_nonzero(whole) - 1) * math.log(n) / 2 + 7:
+    if scores[best] <= (0 if sure else (np.count_nonzero(whole) - 1) * math.log(n) / 2 + 7):
         return None
     return normals[best[0]], float(cuts[best]) + 1e-12
 
@@ -138,8 +155,11 @@ def _grow(log: Transitions) -> Evidence:
     regions = [(0, np.arange(sample.n))]
     for node, rows in regions:  # it grows on the way
         depth, points = (node + 1).bit_length() - 1, unit.take(rows, axis=0)
-        found = _best_cut(points, taken[rows], count) if depth < _DEPTH else None
+        found = _best_cut(points, taken[rows], count, sure=False) if depth < _DEPTH else None
         varies |= found is not None
+        directed = not supported(rows)[1].all()  # a random policy that repeats itself is patchy too
+        if not found and depth < _DEPTH and directed and _patchy(points, taken[rows]):
+            found = _best_cut(points, taken[rows], count, sure=True)
         if not found and depth < _BLIND_DEPTH:
             found = _middle(points, depth % domain.states.dim, 2 * _LEAST_ROWS * count)
         if found:

@@ -56,7 +56,10 @@ class ByHeldOutRows:
         gain = float(check.visits(run, None, rows, starts, rng) @ advantages)
         ranks = run.ranks and gain > 0
         score = scored(run, self.state.stage, found, gain if ranks else math.inf, outcome)
-        doubt = self._doubt(outcome, rows, check.visits(run, policy, rows, starts, rng), rng)
+        visits = check.visits(run, policy, rows, starts, rng)
+        # The bootstrap cannot see a rare loss that the rows along the paths happen to lack.
+        pooled = outcome.fit.noise * visits.sum() / math.sqrt(outcome.draw.n)
+        doubt = max(self._doubt(outcome, rows, visits, rng), float(pooled))
         share = outcome.draw.n / self._source.rows  # more rows will be fitted
         return replace(score, noise=doubt * math.sqrt(share))
 

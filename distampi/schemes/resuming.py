@@ -12,7 +12,7 @@ from distampi.schemes.stages import Score
 from distampi.schemes.state import Answer, DefaultState
 
 #: Raise it whenever `DefaultState` or its meaning changes.
-VERSION = 2
+VERSION = 3
 
 
 def stored(scheme: Scheme) -> dict[str, Any]:

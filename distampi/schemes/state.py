@@ -24,8 +24,8 @@ class Answer:
     earlier: QFunction | None = None
     limits: tuple[float, float] | None = None
     settings: dict[str, Any] = field(default_factory=dict)
-    #: On a log with rarely tried actions, those that the policy may take in each region.
-    allowed: Array | None = None
+    #: On a log with rarely tried actions, where the policy may take those.
+    admitted: Array | None = None
     gain: float | None = None
 
     @staticmethod
@@ -33,8 +33,8 @@ class Answer:
         assert isinstance(policy.q, QFunction)
         chosen = {"n", "quasi_random", "evaluation", "kernel", "ridge", "basis"}
         settings = used.model_dump(mode="json", include=chosen, exclude_none=True)
-        allowed = policy.support.allowed.astype(np.uint8) if policy.support else None
-        return Answer(policy.q, policy.earlier, policy.limits, settings, allowed, policy.gain)
+        admitted = policy.support.admitted if policy.support else None
+        return Answer(policy.q, policy.earlier, policy.limits, settings, admitted, policy.gain)
 
     def shifted(self, shift: float) -> "Answer":
         """With a constant added to Q, and room for that in the limits."""
@@ -50,8 +50,7 @@ class Answer:
         policy = replace(run.policy(q, self.earlier, t), limits=limits, gain=self.gain)
         if not (common := run.common):
             return policy
-        allowed = common.allowed if self.allowed is None else self.allowed.astype(bool)
-        return replace(policy, support=replace(common, allowed=allowed))
+        return replace(policy, support=replace(common, admitted=self.admitted))
 
     def used(self, run: Run) -> Settings:
         return Settings.of(run.method, run.source.domain, **self.settings)

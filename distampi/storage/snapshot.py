@@ -103,6 +103,9 @@ def support(stored: dict[str, Any] | None, domain: Domain) -> Support | None:
         return None
     normals, cuts, allowed = stored["normals"], stored["cuts"], stored["allowed"].astype(bool)
     shaped = allowed.shape == (2 ** len(cuts).bit_length(), class_count(domain.actions))
+    if (admitted := stored.get("admitted")) is not None:  # it came with format 4
+        shaped &= admitted.shape[1:] == (1 + 2 * domain.states.dim,)
+        shaped = shaped and bool(np.isin(admitted[:, 0], np.arange(allowed.size)).all())
     if not (
         shaped
         and normals.shape == (len(cuts), domain.states.dim)
@@ -110,7 +113,7 @@ def support(stored: dict[str, Any] | None, domain: Domain) -> Support | None:
         and allowed.any(axis=1).all()
     ):
         raise StorageError("The stored support does not match its domain.")
-    return Support(domain, normals, cuts, allowed)
+    return Support(domain, normals, cuts, allowed, admitted=admitted)
 
 
 def _flatten(value: Any, path: str, arrays: _Arrays) -> Any:
@@ -122,6 +125,7 @@ def _flatten(value: Any, path: str, arrays: _Arrays) -> Any:
             "normals": value.normals,
             "cuts": value.cuts,
             "allowed": value.allowed.astype(np.uint8),
+            "admitted": value.admitted,
         }
     if isinstance(value, np.ndarray):
         name, _ = arrays.setdefault(id(value), (path, value))
