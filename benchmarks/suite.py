@@ -1,6 +1,6 @@
 """The default on seeded families of problems, with no setting but n.
 
-python benchmarks/suite.py simulators|uniform|greedy|ablation|budgets [--reported] [FAMILY ...]
+python benchmarks/suite.py simulators|uniform|greedy|budgets [--reported] [--ablation] [FAMILY ...]
 
 Without --reported it runs the seeds and families that the default is developed on. Each core
 solves one instance at a time, on one thread.
@@ -41,6 +41,13 @@ RULES = {
     "averaging": {"stages.FEWEST": 1, "stages.MOST": 1},
     "revising λ": {"choosing.REVISIONS": 0},
     "extrapolation": {"fixed_point._shared": lambda *_: 0.0},
+}
+#: The same for the rules that only logs have, under distampi.
+LOG_RULES = {
+    "nothing": {},
+    "keeping to common actions": {"schemes.base.Run.common": None},
+    "admitting rare actions": {"schemes.admission.SURE": np.inf},
+    "cuts by neighbours": {"logs.evidence._patchy": lambda *_: False},
 }
 
 
@@ -116,8 +123,9 @@ def run(job):
     kind, family, seed, n, without = job
     warm_up()
     with ExitStack() as patches:
-        for name, value in RULES[without].items():
-            patches.enter_context(patch(f"distampi.schemes.{name}", value))
+        root, rules = ("distampi", LOG_RULES) if kind is greedy else ("distampi.schemes", RULES)
+        for name, value in rules[without].items():
+            patches.enter_context(patch(f"{root}.{name}", value))
         return {"family": family, "seed": seed} | kind(yardstick(family, seed), seed, n)
 
 
@@ -159,12 +167,12 @@ def summarise(found):
         print(f"The most is {behind.max():.3g} points, and the mean {behind.mean():.3g}.")
 
 
-def ablation(families, seeds, n):
+def ablation(kind, families, seeds, n):
     row = table(
         "without", "median loss, %", "90%", "worst", "mean", "claim off", "inaccurate", "seconds"
     )
-    for rule in RULES:
-        found = results(simulators, families, seeds, n, rule, show=False)
+    for rule in LOG_RULES if kind is greedy else RULES:
+        found = results(kind, families, seeds, n, rule, show=False)
         inaccurate = np.sum(found["status"] == "inaccurate")
         off = np.abs(found["off"]).mean()
         row(rule, *spread(found["loss"]), off, inaccurate, found["seconds"].mean())
@@ -182,7 +190,8 @@ def budgets(families, seeds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["simulators", "uniform", "greedy", "ablation", "budgets"])
+    parser.add_argument("part", choices=["simulators", "uniform", "greedy", "budgets"])
+    parser.add_argument("--ablation", action="store_true", help="do without each rule in turn")
     parser.add_argument("families", nargs="*")
     parser.add_argument("--reported", action="store_true")
     parser.add_argument("--seeds", type=int, help="how many for each family")
@@ -195,8 +204,8 @@ if __name__ == "__main__":
     seeds = range(first, first + (given.seeds or (7 if given.reported else 2)))
     if given.part in ("uniform", "greedy"):  # the peers need one player with finite actions
         families = [name for name in families if name not in ("games", "linear")]
-    if given.part == "ablation":
-        ablation(families, seeds, given.n)
+    if given.ablation:
+        ablation(globals()[given.part], families, seeds, given.n)
     elif given.part == "budgets":
         budgets(families, seeds)
     else:

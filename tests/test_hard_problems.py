@@ -191,6 +191,30 @@ def test_a_rare_action_is_taken_where_the_log_shows_that_it_is_better():
     assert solution.act([0.05, 0.2, 0.7, 0.9]).tolist() == [1, 1, 0, 0]
 
 
+def test_a_rare_action_is_not_taken_beyond_the_states_in_which_it_was_tried(tmp_path):
+    states = np.random.default_rng(1).uniform(0.3, 0.6, (4000, 1))
+    log = log_of(Bandit([1, 3]), states=states, behaviour=lambda _, r: r.binomial(1, 0.08, 4000))
+    solve(log, da.AMPI(n=4000)).save(tmp_path)
+    assert da.load(tmp_path).act([0.1, 0.35, 0.55, 0.9]).tolist() == [0, 1, 1, 0]
+
+
+def test_narrow_stripes_of_a_logged_rule_are_told_apart():
+    def stripes(states, rng=None):
+        return (10 * states[:, 0]).astype(int) % 2
+
+    with pytest.warns(UserWarning, match="too few rows"):
+        solution = solve(log_of(Bandit([1, 3, 2]), 180, stripes), da.AMPI(n=180))
+    states = np.linspace(0, 1, 1000)[:, None]
+    assert np.mean(solution.act(states) == stripes(states)) > 0.85
+
+
+def test_a_few_huge_losses_leave_a_log_unconfirmed_although_the_policy_avoids_their_action():
+    table = columns_of(Bandit([1, 1.5, 0], gamma=0.99), 6000)
+    table["reward"][np.flatnonzero(table["action"] == 1)[:4]] = -2000
+    with pytest.warns(da.AccuracyWarning, match="too noisy"):
+        solve(da.read_transitions(table, 0.99), da.AMPI(n=6000))
+
+
 @pytest.mark.parametrize("logged", [False, True], ids=["simulator", "log"])
 @pytest.mark.parametrize(("gamma", "noise", "within"), [(0.99, 0, 0.04), (0.99, 0.5, 0.12)])
 def test_an_overshoot_beside_a_cliff_does_not_feed_on_itself(gamma, noise, within, logged):

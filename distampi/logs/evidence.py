@@ -81,7 +81,8 @@ def _patchy(unit: Array, taken: Array) -> bool:
     other = np.where(pairs[:, 0] == np.arange(n), pairs[:, 1], pairs[:, 0])
     chance = np.sum(np.bincount(taken) ** 2 - np.bincount(taken)) / (n * (n - 1))
     excess = np.mean(taken[other] == taken) - chance
-    return bool(excess > _SURE * math.sqrt(chance * (1 - chance) / n))
+    mutual = np.mean(other[other] == np.arange(n))  # such pairs count twice
+    return bool(excess > _SURE * math.sqrt(chance * (1 - chance) * (1 + mutual) / n))
 
 
 def _best_cut(unit: Array, taken: Array, count: int, *, sure: bool) -> tuple[Array, float] | None:

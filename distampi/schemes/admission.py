@@ -2,8 +2,8 @@
 
 The Q of an action with few rows is the likeliest to be wrong, and a maximum seeks out such errors.
 So a policy keeps to what was commonly done, but where the rows show that another action is better
-(as in Laroche, Trichelair and Tachet des Combes 2019). Even then it keeps to the range of the states
-in which that action was tried, or step after step could lead it out of the log.
+(as in Laroche, Trichelair and Tachet des Combes 2019). Even then it keeps to the range of the
+states in which that action was tried, or step after step could lead it out of the log.
 """
 
 from dataclasses import replace

@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
 from distampi.bellman.policy import Policy
 from distampi.method import Settings
 from distampi.rkhs.function import QFunction
