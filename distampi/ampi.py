@@ -6,6 +6,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -228,7 +229,13 @@ def _iterate(scheme: Scheme, run: Run, clock: "_Clock") -> dict[str, Any]:
 
 def _so_far(scheme: Scheme, source: Source, rows: pa.Table, status: Status) -> Solution:
     (policy, used), feasible = scheme.answer, source.feasible if source.masked else None
-    return assemble(source.domain, policy, rows, status, used, feasible)
+    solution = assemble(source.domain, policy, rows, status, used, feasible)
+    if not (score := getattr(scheme.state, "best_score", None)):
+        return solution
+    check = score.check
+    return replace(
+        solution, visited=check.visited, checked=(check.claimed, check.earned, check.error)
+    )
 
 
 class _Clock:

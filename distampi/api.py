@@ -2,6 +2,9 @@
 
 from distampi import problems
 from distampi.ampi import solve
+from distampi.assessment.comparison import Comparison, compare
+from distampi.assessment.simulation import simulate
+from distampi.assessment.value import PolicyValue, evaluate_policy
 from distampi.bellman.backups import KL, Entropy, Given, Greedy, Minimax, MirrorDescent
 from distampi.diagnostics import Diagnosis, diagnose
 from distampi.errors import (
@@ -21,7 +24,6 @@ from distampi.loading import load
 from distampi.logs import Transitions, read_transitions
 from distampi.logs.coverage import coverage
 from distampi.method import AMPI, PaperRidge
-from distampi.policy_evaluation import PolicyValue, evaluate_policy
 from distampi.problems.checker import check
 from distampi.problems.gym import from_gymnasium
 from distampi.problems.protocol import Problem
@@ -45,6 +47,7 @@ __all__ = [
     "AccuracyWarning",
     "Box",
     "ClusterError",
+    "Comparison",
     "Diagnosis",
     "Discrete",
     "DistampiError",
@@ -77,6 +80,7 @@ __all__ = [
     "TooLargeError",
     "Transitions",
     "check",
+    "compare",
     "coverage",
     "diagnose",
     "evaluate_policy",
@@ -88,6 +92,7 @@ __all__ = [
     "load_study",
     "problems",
     "read_transitions",
+    "simulate",
     "solve",
     "sweep",
 ]

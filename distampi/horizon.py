@@ -35,6 +35,12 @@ class Horizon(NamedTuple):
             return self.periods or most
         return min(math.ceil(math.log(weight) / math.log(self.gamma)), most)
 
+    @property
+    def words(self) -> str:
+        if self.periods:
+            return f"{self.periods:,} periods, γ = {self.gamma:.6g}"
+        return str(self) if self.average else f"γ = {self.gamma:.6g}"
+
     def __str__(self) -> str:
         if self.periods:
             return "a finite horizon"

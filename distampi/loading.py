@@ -100,11 +100,11 @@ def restore(
     )
     if scale := Scale.restore(stored.get("scale"), fitted.states):  # these three came with format 3
         policy = scale.outside(policy)
-    names, labels = (stored.get(key) and tuple(stored[key]) for key in ("names", "labels"))
+    keys = "names", "labels", "checked", "log"
+    names, labels, checked, log = (stored.get(key) and tuple(stored[key]) for key in keys)
     status, settings = stored["status"], stored["settings"]
-    return Solution(
-        domain, policy, history, status, settings, feasible, device, names, labels, periods
-    )
+    told = names, labels, periods, stored.get("visited"), checked, log
+    return Solution(domain, policy, history, status, settings, feasible, device, *told)
 
 
 def _hints(stored: dict[str, Any], domain: Domain, given: Hints | None) -> Hints | None:

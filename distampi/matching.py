@@ -117,4 +117,7 @@ def for_user(solution: Solution, source: Any) -> Solution:
             basis = settings["basis"] | {"centers": log.scale.inverse(centers)}
             settings = settings | {"basis": basis}
     own = {"domain": log.own_domain, "names": log.names, "labels": log.labels}
+    states = log.sample.states[:1024]
+    own["visited"] = log.scale.inverse(states) if log.scale else states
+    own["log"] = tuple(log.fingerprint)
     return replace(solution, policy=policy, settings=settings, **own)

@@ -2,17 +2,19 @@
 
 import math
 import numbers
+import posixpath
 import re
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, cast
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import numpy as np
 import pyarrow as pa
 
-from distampi import machine
+from distampi import machine, naming, showing
 from distampi.bellman.backups import Entropy, Given, Greedy, Minimax
 from distampi.bellman.policy import Choice, Policy, draw
 from distampi.bellman.rollouts import Feasible, consult, unmasked
@@ -26,6 +28,9 @@ from distampi.rkhs.function import QFunction
 from distampi.spaces import Array, Box, Discrete, Domain, Joint
 from distampi.spec import plain
 from distampi.storage import checkpoints, snapshot
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 Status = Literal["converged", "inaccurate", "iteration_limit", "time_limit", "unfinished"]
 #: Fewer states than this are not worth a second thread.
@@ -61,11 +66,48 @@ class Solution:
     #: With a finite horizon, each period's policy. `policy` is the first. A log's has none: its one
     #: policy takes the period as a last axis.
     periods: tuple[Policy, ...] = ()
+    #: Some states that its policy visited, or that its log holds. A last axis has their period.
+    visited: Array | None = None
+    #: By its run's check: the claim at the starts, the return, and that one's standard error.
+    checked: tuple[float, float, float] | None = None
+    #: The fingerprint of the log that it was learnt from.
+    log: tuple[float, ...] | None = None
     #: In the solution of one period, that period.
     _t: int | None = None
 
+    def facts(self) -> dict[str, str]:
+        """The main figures of the run, in words."""
+        history, domain = self.history.to_pydict(), self.domain
+        box, space = domain.states, domain.actions
+        axes = zip(naming.state_axes(domain, self.names), box.low, box.high, strict=True)
+        facts = {
+            "status": f"{self.status} after {self.history.num_rows} iterations",
+            "states": naming.listing([f"{name} in [{a:.4g}, {b:.4g}]" for name, a, b in axes], 4),
+            "actions": naming.space(space, self.labels),
+            "criterion": domain.criterion.words,
+        }
+        if self.policy.gain is not None:
+            facts["gain"] = f"{self.gain:.6g} a step"
+        elif self.checked:
+            claimed, earned, error = self.checked
+            found = showing.give_or_take(earned, 2 * error)
+            facts["at the starts"] = f"Q claims {claimed:.6g}, and its check found {found}"
+        if self.status in ("inaccurate", "time_limit") and history["reason"][-1]:
+            facts["why"] = history["reason"][-1]
+        facts["time"] = f"{sum(history['seconds']):.2f} s"
+        if self.simulator_steps:
+            facts["simulator steps"] = f"{self.simulator_steps:,}"
+        facts["steps (m)"] = f"{self.steps:g}"
+        facts["basis"] = f"{self.settings['basis']['kind']} of size {self.basis_size:,}"
+        return facts | ({"needs": ", ".join(self.needs)} if self.needs else {})
+
     def __repr__(self) -> str:
-        return f"Solution({self.status} after {self.history.num_rows} iterations, {self.domain})"
+        return showing.as_text(
+            [("Solution", ""), *(("  " + k, v) for k, v in self.facts().items())]
+        )
+
+    def _repr_html_(self) -> str:
+        return showing.as_html(self.facts().items())
 
     @property
     def simulator_steps(self) -> int:
@@ -190,6 +232,52 @@ class Solution:
         checkpoints.refuse_run_folder(folder)
         snapshot.write(folder.patient(), self.describe(), self.history)
 
+    def plot(
+        self,
+        axes: Any = None,
+        *,
+        at: Mapping[Any, Any] | None = None,
+        t: Any = None,
+        ranges: Mapping[Any, Any] | None = None,
+        visited: Any = None,
+    ) -> "Figure":
+        """A matplotlib figure of the policy and the value. Axes go by their names or numbers.
+
+        axes
+            One or two to draw. A finite horizon's period is the axis "t".
+        at, t
+            Where other axes are held, as in at={"employed": [0, 1]}. Each value is a slice.
+        ranges
+            The part of a drawn axis to show, as in {"cash": (0, 5)}.
+        visited
+            A table from `simulate`, or states, to mark in place of the run's own. False marks none.
+        """
+        from distampi.plots import drawing, slices  # matplotlib is slow to import
+
+        if t is not None:
+            self._in(np.ravel(t).tolist()[0] if np.size(t) else t)
+            at = {**(at or {}), self.domain.states.dim: t}
+        return drawing.draw(slices.survey(self, axes, at, ranges, visited))
+
+    def export(self, path: Location) -> None:
+        """Write an ONNX model with the input `states` and the outputs `q` and `action`.
+
+        What depends on your own code is left out, and a warning says what to do in its place.
+        """
+        try:
+            from distampi.exporting import model
+        except ModuleNotFoundError as error:
+            raise SettingsError(
+                f"Cannot export: {error}. Run: pip install 'distampi[onnx]'"
+            ) from None
+        place = Folder.at(path)
+        folder, name = posixpath.split(place.path)
+        Folder(place.system, folder).write(name, model.model_of(self).SerializeToString())
+        if words := model.shortfalls(self):
+            warnings.warn(
+                " ".join(["Only a part of this policy could be exported.", *words]), stacklevel=2
+            )
+
     def describe(self) -> dict[str, Any]:
         """What a file holds of it, besides the history. The user's functions are not stored."""
         stored = self.policy.backup.model_dump(mode="json")
@@ -205,12 +293,19 @@ class Solution:
             "scale": (scale := scale_of(self.policy.q)) and scale.knots,
             "q": unscaled(self.policy.q),
             "earlier": unscaled(self.policy.earlier),
+            "visited": self.visited,
+            "checked": self.checked,
+            "log": self.log,
             "periods": [policy.q for policy in self.periods],
             "gain": self.policy.gain,
             "limits": self.policy.limits,
             "support": self.policy.support,
             "settings": self.settings,
         }
+
+    def states(self, given: Any) -> Array:
+        """(n, d): states in any form that the methods take, as a checked array."""
+        return self._states(given)[0][:, : self.domain.states.dim]
 
     def _mask(self, states: Array) -> Array | None:
         t = (self._t or 0) if self.domain.horizon else None

@@ -72,13 +72,20 @@ def test_a_smaller_n_stops_at_the_logs_own_noise_and_reports_it():
     assert halves.history.num_rows < 60
 
 
-def test_the_parts_of_a_log_share_out_its_rows_and_know_their_own():
-    log = log_of(Drift(), 5001)
-    parts = [Logged(log).part(k, 3, seed=1) for k in range(3)]
-    states = np.vstack([part.recurring(log.n).states for part in parts])
-    assert_array_equal(np.sort(states[:, 0]), np.sort(log.sample.states[:, 0]))
+def test_the_parts_of_a_log_share_out_its_episodes_and_know_their_own():
+    log = da.read_transitions(da.simulate(Drift(), lambda s: s[:, 0] > 0, episodes=400))
+    parts = [Logged(log).without(k, 3, seed=1) for k in range(3)]
+    held = [part.left_out(log.n) for part in parts]
+    assert_array_equal(
+        np.sort(np.vstack([h.states for h in held])[:, 0]), np.sort(log.sample[0][:, 0])
+    )
+    for part, rows in zip(parts, held, strict=True):
+        own = part.recurring(log.n).states
+        assert len(own) == part.rows == log.n - rows.n
+        inner = rows.next_states[rows.discounts > 0].sum(axis=1)
+        assert np.isin(inner, own.sum(axis=1)).mean() < 0.02  # random rows would give 2/3
     # Here a part has as many rows as the log's sample, but they are other rows.
-    assert Logged(log_of(Bandit([0]), 2 * SAMPLE)).part(0, 2, seed=1).recurring(10**9) is None
+    assert Logged(log_of(Bandit([0]), 2 * SAMPLE)).without(0, 2, seed=1).recurring(10**9) is None
 
 
 def test_a_long_log_climbs_the_ladder():

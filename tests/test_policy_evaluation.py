@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 
 import distampi as da
 from distampi.problems import Inventory, Manufactured
-from toys import LINE, Bandit, log_of, solve
+from toys import LINE, Bandit, Hills, columns_of, log_of, solve
 
 PROBLEM = Manufactured(dim=1, gamma=0.8, noise=0.3, level=4)
 EVEN = (np.arange(1000)[:, None] + 0.5) / 1000
@@ -79,7 +79,7 @@ def test_choices_without_evidence_widen_the_interval():
     log = log_of(bandit, 2000, lambda states, rng: rng.integers(2, size=len(states)))
     with pytest.warns(UserWarning, match="no evidence about 20%"):
         found = evaluate(log, lambda states: np.tile([0.4, 0.4, 0.2], (len(states), 1)))
-    assert found.coverage == pytest.approx(0.8)
+    assert found.coverage == pytest.approx(0.8, abs=1e-3)
     # The untried action may lead to the worst value, 2, or the best, 6: V = 0.8·(2 + V/2) + 0.2·it.
     worst, highest = ((1.6 + 0.2 * value) / 0.6 for value in (2, 6))
     assert found.interval[0] < worst < highest < found.interval[1]
@@ -92,8 +92,55 @@ def test_a_policy_that_leaves_the_logged_states_is_not_covered():
 
     log = log_of(Onward([1, 3]), states=np.linspace(0, 0.5, 2000)[:, None])
     with pytest.warns(UserWarning, match="where they lead"):
-        found = evaluate(log, lambda states: np.ones(len(states)))
-    assert found.coverage == pytest.approx(0.9, abs=0.02)
+        leaves = evaluate(log, lambda states: np.ones(len(states)), starts=[0.42])
+    assert leaves.coverage == pytest.approx(1.5 / 1.75, abs=0.02)  # the third step is a guess
+    assert leaves.interval[0] == pytest.approx(3 + 1.5 + 0.5, abs=0.1)
+    stays = evaluate(log, lambda states: np.ones(len(states)), starts=[0.01])
+    assert stays.interval == pytest.approx((6, 6), abs=0.02)
+
+
+def test_a_fit_that_is_too_coarse_is_corrected_by_its_residuals():
+    def edge(states):
+        return np.zeros(len(states), int)
+
+    class Drifting(Hills):  # the policy lives at one end, where a flat fit is far off
+        def step(self, states, actions, rng):
+            following = np.clip(states / 2 + rng.uniform(0, 0.05, states.shape), 0, 1)
+            return (
+                following,
+                np.cos(3 * states[:, 0]) + rng.normal(0, 0.1, len(states)),
+                actions < 0,
+            )
+
+    problem, flat = Drifting(0.8), da.Gaussian(lengthscale=1e3)
+    method = da.AMPI(n=8000, kernel=flat, basis=da.Nystrom(centers=1))
+    found, exact = evaluate(log_of(problem, 8000), edge, method), evaluate(problem, edge).value
+    assert abs(found.solution.value(EVEN).mean() - exact) > 1
+    assert found.value == pytest.approx(exact, abs=0.15)
+
+
+def test_the_logging_policys_interval_is_as_narrow_as_that_of_its_returns():
+    def mostly_best(states):
+        return 0.85 * np.eye(3)[best(states)] + 0.05
+
+    table = da.simulate(PROBLEM, mostly_best, episodes=200, steps=30)
+    returns = np.reshape(table["reward"], (200, 30)) @ 0.8 ** np.arange(30)
+    found = evaluate(da.read_transitions(table), mostly_best)
+    assert np.ptp(found.interval) < 2 * 1.96 * returns.std() / 200**0.5
+    assert abs(found.value - evaluate(PROBLEM, mostly_best).value) < 3 * found.standard_error
+
+
+def test_a_policy_that_learnt_the_logs_noise_gets_no_credit_for_it(tmp_path):
+    table = columns_of(Bandit([0, 0, 0]), 1500)
+    table["reward"] = np.random.default_rng(1).normal(size=1500)
+    log, kernel = da.read_transitions(table, 0.5), da.Matern(nu=0.5, lengthscale=0.02)
+    with pytest.warns(da.AccuracyWarning):
+        solve(log, da.AMPI(n=1500, kernel=kernel, ridge=1e-5, basis=da.Nystrom(centers=100))).save(
+            tmp_path
+        )
+    found = evaluate(log, learnt := da.load(tmp_path))
+    assert learnt.value(EVEN).mean() > 0.3
+    assert found.interval[0] < 0 < found.interval[1] < 0.3
 
 
 def test_a_policys_q_is_stored_without_its_code(tmp_path):

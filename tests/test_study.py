@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 
 import distampi as da
 from distampi.cli import app
+from distampi.plots.style import style
 from distampi.study import figures, plan, scaling
 from distampi.study import sweep as sweeping
 from distampi.study.report import report
@@ -272,7 +273,7 @@ def test_a_single_run_has_a_report_with_its_error_if_the_problem_is_given(tmp_pa
 def test_names_stay_text_in_figures():
     names = [r"$\unknown{$", "_hidden"]
     rows = [{"n": n, "sup_error": 1 / n} for n in (10, 100)]
-    with figures.style():
+    with style():
         figure = figures.compared(dict.fromkeys(names, rows), {"n": "n"})
         figure.draw_without_rendering()
     assert [text.get_text() for text in figure.legends[0].get_texts()] == names

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,17 @@ from distampi.spaces import Array
 
 #: From states, and perhaps a period, to the mask of the allowed actions.
 Feasible = Callable[..., Array | None]
+#: A finite horizon has one for each period.
+Policies = Policy | tuple[Policy, ...]
+
+
+def in_period(policy: Policies, t: int | None) -> Policy:
+    """After the last period, its values are the final ones."""
+    if not isinstance(policy, tuple):
+        return policy
+    assert policy[-1].hints is not None
+    over = t == len(policy)
+    return replace(policy[-1], hints=policy[-1].hints.at(t)) if over else policy[t or 0]
 
 
 def unmasked(states: Array, t: int | None = None) -> None:
@@ -38,14 +50,14 @@ def consult(
 
 
 def act(
-    policy: Policy, states: Array, mask: Array | None, rng: np.random.Generator
+    policy: Policy, states: Array, mask: Array | None, rng: np.random.Generator, detail: int = 1
 ) -> tuple[Array, ...]:
     """An action drawn from the policy at each state, and the policy's bonus there."""
 
     def read(choice: Choice) -> tuple[Array, Array]:
         return choice.actions(draw(choice.decision.probs, rng)), choice.decision.bonus
 
-    return consult(policy, states, mask, read)
+    return consult(policy, states, mask, read, detail)
 
 
 def values(policy: Policy, states: Array, mask: Array | None) -> Array:
@@ -55,7 +67,7 @@ def values(policy: Policy, states: Array, mask: Array | None) -> Array:
 
 def roll_out(
     simulator: Simulator,
-    policy: Policy | None,
+    policy: Policies | None,
     states: Array,
     actions: Array,
     steps: int,
@@ -75,7 +87,10 @@ def roll_out(
         here = last[alive]
         if not len(here):
             break
-        chosen, bonus = act(policy, here, simulator.feasible(here), rng)
+        simulator = simulator.later()
+        chosen, bonus = act(
+            in_period(policy, simulator.hints.t), here, simulator.feasible(here), rng
+        )
         last[alive], paid, terminated, more = in_place(
             simulator, here, chosen, noise or rng, places[alive]
         )

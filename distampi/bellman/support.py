@@ -30,7 +30,7 @@ class Support:
         return Regions(self.domain.states, self.normals, self.cuts)
 
     @cached_property
-    def _entries(self) -> Array:
+    def entries(self) -> Array:
         """Like `allowed`: the row of `admitted`, or −1."""
         assert self.admitted is not None
         entries = np.full(self.allowed.shape, -1)
@@ -41,7 +41,7 @@ class Support:
         """(n, classes): which of the feasible ones the log supports; or all, if it has none."""
         supported = self.allowed[leaves := self.regions(states)]
         if self.admitted is not None:
-            rows, columns = np.nonzero((entries := self._entries[leaves]) >= 0)
+            rows, columns = np.nonzero((entries := self.entries[leaves]) >= 0)
             low, high = np.hsplit(self.admitted[entries[rows, columns], 1:], 2)
             unit = self.domain.states.to_unit(states[rows])
             supported[rows, columns] |= ((low <= unit) & (unit <= high)).all(axis=1)

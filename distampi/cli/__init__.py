@@ -10,6 +10,7 @@ import warnings
 import typer
 
 from distampi.cli.evaluate import evaluate
+from distampi.cli.export import export
 from distampi.cli.report import report
 from distampi.cli.solve import solve
 from distampi.cli.study import study
@@ -24,6 +25,7 @@ app = typer.Typer(
 )
 app.command()(solve)
 app.command()(evaluate)
+app.command()(export)
 app.command()(study)
 app.command()(report)
 app.command()(submit)

@@ -5,33 +5,20 @@ from typing import Any
 import numpy as np
 import tomli_w
 
-from distampi import truth
-from distampi.diagnostics import Diagnosis, diagnose
+from distampi import showing, truth
+from distampi.assessment.value import PolicyValue
+from distampi.diagnostics import diagnose
 from distampi.games import exploitability
 from distampi.logs import Transitions
 from distampi.logs.coverage import coverage
 from distampi.method import AMPI
-from distampi.policy_evaluation import PolicyValue, evaluate_policy
 from distampi.rkhs import devices
 from distampi.runtime.clusters import Cluster
 from distampi.solution import Solution
 
 
 def summary(problem: Any, solution: Solution, cluster: Cluster | None) -> dict[str, str]:
-    history = solution.history.to_pydict()
-    lines = {
-        "status": f"{solution.status} after {len(history['iteration'])} iterations",
-        "time": f"{sum(history['seconds']):.2f} s",
-        "simulator steps": f"{solution.simulator_steps:,}",
-        "steps (m)": f"{solution.steps:g}",
-        "basis": f"{solution.settings['basis']['kind']} of size {solution.basis_size:,}",
-    }
-    if solution.domain.average:
-        lines["gain"] = f"{solution.gain:.6g} a step"
-    elif solution.domain.horizon and history["claimed"][-1] is not None:
-        lines["value at the starts"] = f"{history['claimed'][-1]:.6g}"
-    if solution.status in ("inaccurate", "time_limit") and history["reason"][-1]:
-        lines["why"] = history["reason"][-1]
+    history, lines = solution.history.to_pydict(), solution.facts()
     if history["outside"][-1]:
         lines["outside the box"] = f"{history['outside'][-1]:.2%} of the next states"
     if hasattr(problem, "optimal_q"):
@@ -69,26 +56,8 @@ def as_config(solution: Solution) -> str:
 def judged(
     problem: Any, solution: Solution, samples: int | None = None, **how: Any
 ) -> dict[str, str]:
-    """A diagnosis or, where that has no discount to go by, the policy's return."""
     with devices.using(solution.device):
-        if solution.domain.criterion.discounted:
-            return _diagnosis(diagnose(problem, solution, samples=samples, **how))
-        episodes = 128 if solution.domain.average else 4096
-        found = evaluate_policy(problem, solution, episodes=episodes, **how)
-    return {"return": _with_interval(found.value, found.interval)}
-
-
-def _diagnosis(found: Diagnosis) -> dict[str, str]:
-    state = ", ".join(f"{x:.4g}" for x in found.residual_state)
-    return {
-        "Bellman residual": f"{found.residual:.3g} ± {found.residual_error:.2g}, at the state "
-        f"({state}) and the action {np.round(found.residual_action, 4).tolist()}",
-        "error estimate": f"{found.error_estimate:.3g}",
-        "error bound": f"{found.error_bound:.3g} (statistical, not a proof)",
-        "policy loss bound": f"{found.policy_loss_bound:.3g}",
-        "return": _with_interval(found.policy_return, found.return_interval),
-        "coverage": f"{found.coverage:.1%} of the visited states",
-    }
+        return diagnose(problem, solution, samples=samples, **how).facts()
 
 
 def log_coverage(log: Transitions) -> dict[str, str]:
@@ -103,17 +72,12 @@ def log_coverage(log: Transitions) -> dict[str, str]:
 
 
 def policy_value(found: PolicyValue) -> dict[str, str]:
+    low, high = found.interval
     return {
-        "return": _with_interval(found.value, found.interval),
+        "return": f"{found.value:.5g} (95% interval {low:.5g} to {high:.5g})",
         "coverage": f"{found.coverage:.1%} of the policy's choices have evidence in the log",
     }
 
 
-def _with_interval(value: float, interval: tuple[float, float]) -> str:
-    return f"{value:.5g} (95% interval {interval[0]:.5g} to {interval[1]:.5g})"
-
-
 def show(lines: dict[str, str]) -> None:
-    width = max(map(len, lines))
-    for name, text in lines.items():
-        print(f"{name:<{width}}  {text}")
+    print(showing.as_text(lines.items()))

@@ -16,11 +16,11 @@ def evaluate(
     device: Device = None,
 ) -> None:
     """Say how far a stored solution is from optimal or, by a log, what its policy is worth."""
+    from distampi.assessment.value import evaluate_policy
     from distampi.cli import display
     from distampi.config import Config
     from distampi.loading import load
     from distampi.logs import Transitions
-    from distampi.policy_evaluation import evaluate_policy
 
     settings = Config.read(config)
     problem, cluster = settings.source(), settings.cluster_with(workers, address)

@@ -16,7 +16,7 @@ def report(
         float | None, typer.Option(help="Give the n needed for this sup error.")
     ] = None,
     config: Annotated[
-        Path | None, typer.Option(help="A single run's config file, to show its error too.")
+        Path | None, typer.Option(help="A single run's config file, to show its diagnosis too.")
     ] = None,
 ) -> None:
     """Write an HTML page on a study or a run, and its figures as PDF and PNG."""

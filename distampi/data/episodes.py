@@ -7,11 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from distampi.batch import Batch, Samples, Tally
-from distampi.bellman.policy import Choice, Policy, draw
-from distampi.bellman.rollouts import consult, in_place
+from distampi.bellman.policy import Choice, draw
+from distampi.bellman.rollouts import Policies, consult, in_period, in_place
 from distampi.data.design import along
 from distampi.data.simulated import Simulated
 from distampi.data.source import EvenBlocks, generator
+from distampi.data.stitching import MOST_LEFT
+from distampi.horizon import Horizon
 from distampi.problems.protocol import Simulator
 from distampi.sampling.noise import MOST_AXES, Noise
 from distampi.spaces import Array
@@ -30,12 +32,32 @@ class Played(NamedTuple):
     left: Array
     #: The discounted Bellman residuals at states outside the box.
     outside: Array
-    #: States of the episodes, each kept with a probability in proportion to its discount.
+    #: The sum of the rewards without discounts, and the number of steps.
+    totals: Array
+    lengths: Array
+    #: States of the episodes, each kept with a probability in proportion to its discount. With a
+    #: finite horizon, the period is a last axis.
     visited: Array
 
     @property
     def returns(self) -> Array:
         return self.rewards + self.rest
+
+    @property
+    def gain(self) -> float:
+        """Q stands in for the rest of an episode, where it is taken to be off by as much again."""
+        return 1 / (1 - min(float(self.left.mean()), MOST_LEFT))
+
+    def length(self, criterion: Horizon) -> float:
+        """The mean of the steps that count towards a return, with their discounts."""
+        if criterion.average or criterion.gamma == 1:
+            return 1.0 if criterion.average else self.gain * float(self.lengths.mean())
+        return self.gain * float(np.mean(1 - criterion.gamma**self.lengths)) / (1 - criterion.gamma)
+
+    @property
+    def gaps(self) -> Array:
+        """What each earns beyond the claim."""
+        return self.gain * (self.returns - self.claimed)
 
 
 @dataclass(frozen=True)
@@ -47,8 +69,7 @@ class Episodes(EvenBlocks):
 
     seed: int
     n: int
-    #: A finite horizon has one for each period.
-    policy: Policy | tuple[Policy, ...] | None
+    policy: Policies | None
     steps: int
     #: The most visited states that are kept, on average.
     notes: int
@@ -59,6 +80,8 @@ class Episodes(EvenBlocks):
     #: States to start from instead, and whether a block's first noise is spread evenly over them.
     starts: Array | None = None
     quasi_random: bool = False
+    #: Whether a regularised policy's bonuses count as rewards.
+    bonuses: bool = True
     simulates = True
 
     @property
@@ -78,25 +101,22 @@ class Episodes(EvenBlocks):
         def read(choice: Choice) -> tuple[Array, ...]:
             return choice.actions(draw(choice.decision.probs, rng)), *choice.decision[1:]
 
-        policy = self.policy[hints.t or 0] if isinstance(self.policy, tuple) else self.policy
-        return consult(policy, states, simulator.feasible(states), read)
+        return consult(in_period(self.policy, hints.t), states, simulator.feasible(states), read)
 
     def load(self, source: Simulated, block: int) -> tuple[Batch, Tally]:
         simulator, criterion, span = source.simulator, source.domain.criterion, self.span(block)
         rng, acting, noting = (
             generator(self.seed, use, self.round, block) for use in ("episodes", "acts", "notes")
         )
-        law = "initial_states" if simulator.has("initial_states") else "sample_states"
         size = span.stop - span.start
-        if self.starts is None:
-            states = simulator.states(size, rng, law)
-        else:
-            states = rng.choice(self.starts, size)
-        record, alive, tally = np.zeros((6, len(states))), np.arange(len(states)), Tally()
-        earned, stakes, claimed, rest, left, outside = record
+        states = (
+            simulator.starts(size, rng) if self.starts is None else rng.choice(self.starts, size)
+        )
+        record, alive, tally = np.zeros((8, len(states))), np.arange(len(states)), Tally()
+        earned, stakes, claimed, rest, left, outside, totals, lengths = record
         (low, high), gamma = source.domain.states.walls, criterion.gamma
         length = self.steps if criterion.average else criterion.length
-        share, visited = min(1.0, self.notes / self.n / length), [states[:1]]
+        share, visited = min(1.0, self.notes / self.n / length), [_dated(states[:1], simulator)]
         actions, bonus, value = self._decide(simulator, states, acting)
         first, strays = criterion.average * self.steps // 4, False
         gain = getattr(self.policy, "gain", None) or 0.0
@@ -107,12 +127,15 @@ class Episodes(EvenBlocks):
             if t == first:
                 record[:], claimed[:] = 0, value
             if share:
-                visited.append(states[noting.random(len(states)) < share * gamma**t])
+                noted = states[noting.random(len(states)) < share * gamma**t]
+                visited.append(_dated(noted, simulator))
             following, rewards, ended, more = in_place(simulator, states, actions, noise, alive)
-            rewards, tally, before = rewards + bonus, tally + more, value
+            totals[alive] += rewards
+            lengths[alive[ended]] = t + 1
+            rewards, tally, before = rewards + self.bonuses * bonus, tally + more, value
             earned[alive] += gamma**t * rewards
             stakes[alive] += gamma**t * np.abs(rewards)
-            simulator = simulator.at(t + 1 if criterion.periods else None)
+            simulator = simulator.later()
             if len(ahead := following[~ended]):
                 actions, bonus, value = self._decide(simulator, ahead, acting)
             if strays:
@@ -123,12 +146,12 @@ class Episodes(EvenBlocks):
             if not len(alive):
                 break
         else:
-            rest[alive] = gamma**self.steps * value
+            rest[alive], lengths[alive] = gamma**self.steps * value, self.steps - first
             if criterion.periods:
                 stakes += np.abs(rest)
             elif criterion.average:
                 rest -= claimed
-                record /= self.steps - first
+                record[:6] /= self.steps - first
                 claimed[:] = gain
             else:
                 left[alive] = gamma**self.steps
@@ -136,6 +159,11 @@ class Episodes(EvenBlocks):
 
     def describe(self, block: int) -> str:
         return f"block {block} of the policy's episodes (seed {self.seed})"
+
+
+def _dated(states: Array, simulator: Simulator) -> Array:
+    t = simulator.hints.t
+    return states if t is None else np.column_stack([states, np.full(len(states), t)])
 
 
 def listed(batches: Iterable[Batch]) -> list[Batch]:

@@ -1,14 +1,38 @@
-"""The search for the largest Bellman residual, in the face of Monte Carlo noise."""
+"""The search for the pairs at which Q's errors and the rewards peak, in the face of noise."""
+
+from typing import NamedTuple
 
 import numpy as np
+from scipy.spatial import KDTree
 
 from distampi.batch import Batch
-from distampi.bellman.policy import Policy
-from distampi.data.simulated import Simulated
-from distampi.diagnostics.draws import Gaps, Sampler
+from distampi.bellman.backups import Greedy
+from distampi.bellman.rollouts import Policies, act, in_period, values
+from distampi.diagnostics.draws import Means, Sampler
 from distampi.spaces import Array, Box
 
-_ROUNDS, FINALISTS = 4, 12
+#: The finalists are measured in so many independent sets, which give their standard errors.
+_ROUNDS, FINALISTS, SETS = 4, 12, 16
+#: The states of a custom τ that are searched for its outermost ones.
+_POOL = 2**17
+#: So many evenly spread transitions show a residual, however large their noise.
+_EVEN = 256
+
+
+class Peaks(NamedTuple):
+    """Pairs, what one step from each gave, and Q there."""
+
+    pairs: Batch
+    found: Means
+    q: Array
+    #: What V* cannot exceed unless some target does: V under a maximum, and otherwise Q.
+    ceiling: Array
+
+    @property
+    def residuals(self) -> tuple[Array, Array]:
+        """TQ − Q, and its standard error."""
+        targets, errors = self.found.of(1, 1, 0)
+        return targets - self.q, errors
 
 
 def _towards_edges(box: Box, points: Array, rng: np.random.Generator) -> Array:
@@ -22,55 +46,102 @@ def _towards_edges(box: Box, points: Array, rng: np.random.Generator) -> Array:
     return points
 
 
-def _limited(source: Simulated) -> bool:
-    return source.masked or source.hints.has("action_bounds")
+class Search:
+    """In one period. `visited` are states of the policy's, which may lie outside τ.
 
-
-def _candidates(source: Simulated, count: int, rng: np.random.Generator) -> Batch:
-    states, space = source.simulator.states(count, rng), source.domain.actions
-    if source.uniform:
-        states = _towards_edges(source.domain.states, states, rng)
-    actions = source.simulator.actions(states, rng)
-    if isinstance(space, Box) and not _limited(source):
-        actions = rng.permutation(_towards_edges(space, actions, rng))
-    return Batch(states, actions)
-
-
-def _nudged(box: Box, points: Array, reach: float, rng: np.random.Generator) -> Array:
-    steps = reach * box.width * rng.standard_normal(points.shape) * rng.random((len(points), 1))
-    return box.moved(points, steps, rng)
-
-
-def _neighbours(source: Simulated, pairs: Batch, reach: float, rng: np.random.Generator) -> Batch:
-    """Pairs near these. The support of a custom τ is unknown, so its states stay where they are."""
-    states, actions = pairs[:2]
-    if source.uniform:
-        states = _nudged(source.domain.states, states, reach, rng)
-    if isinstance(space := source.domain.actions, Box):
-        if _limited(source):
-            return Batch(states, source.simulator.actions(states, rng))
-        return Batch(states, _nudged(space, actions, reach, rng))
-    mask = source.feasible(states)
-    moved = Batch(states, actions)
-    return moved if mask is None else moved.at(mask[np.arange(len(states)), actions])
-
-
-def search(
-    source: Simulated, sampler: Sampler, policy: Policy, budget: float, repeats: float, seed: int
-) -> tuple[Batch, Gaps]:
-    """The pairs of the largest residuals, each measured afresh so that no luck is left in it.
-
-    Each round spends as much as the last on fewer pairs: the best so far, and their neighbours.
-    `repeats` is how many transitions a pair needs before its residual shows through the noise.
+    Not every point of the box need be a state. So those of a custom τ stand in for it, or else
+    those of a given `pool`.
     """
-    rng, each = np.random.default_rng(seed), budget / (_ROUNDS + 2)
-    count = int(np.clip(each / max(repeats, 2), 256, 16384))
-    pairs = _candidates(source, count, rng)
-    for turn in range(1, _ROUNDS + 1):
-        sizes = np.abs(sampler.gaps(policy, pairs, min(each / pairs.n, 4**turn * repeats)).mean)
-        kept = round(count * (FINALISTS / count) ** (turn / _ROUNDS))
-        pairs = pairs.at(np.argsort(-sizes, kind="stable")[:kept])
-        if turn < _ROUNDS:
-            best = pairs.at(np.arange(kept) % (kept // 2))
-            pairs = Batch.joined([pairs, _neighbours(source, best, 0.3 / 2.5**turn, rng)])
-    return pairs, sampler.gaps(policy, pairs, min(2 * each / pairs.n, 400 * repeats))
+
+    def __init__(
+        self, sampler: Sampler, policy: Policies, visited: Array, pool: Array | None, t: int | None
+    ) -> None:
+        self._sampler, self._policy, self._visited, self._t = sampler, policy, visited, t
+        self._simulator, self._rng = sampler.source.simulator.at(t), sampler.rng
+        self._box, self._pool = self._simulator.domain.states, None
+        if not sampler.source.uniform:
+            pool = self._simulator.states(_POOL if t is None else _POOL // 8, self._rng)
+        if pool is not None:
+            self._pool = np.unique(pool, axis=0)
+            self._tree = KDTree(self._box.to_unit(self._pool))
+
+    def _states(self, points: Array) -> Array:
+        if self._pool is None:
+            return points
+        return self._pool[self._tree.query(self._box.to_unit(points), eps=0.5)[1]]
+
+    def _candidates(self, count: int) -> Batch:
+        simulator, rng, space = self._simulator, self._rng, self._simulator.domain.actions
+        states = (
+            self._box.sample(count, rng) if self._pool is None else rng.choice(self._pool, count)
+        )
+        states = self._states(_towards_edges(self._box, states, rng))
+        if len(self._visited):
+            states[-(count // 4) :] = rng.choice(self._visited, count // 4)
+        actions = simulator.actions(states, rng)
+        if isinstance(space, Box) and not self._limited:
+            actions = rng.permutation(_towards_edges(space, actions, rng))
+        actions[::3] = self._own(states[::3].copy())
+        return Batch(states, actions)
+
+    @property
+    def _limited(self) -> bool:
+        return self._simulator.masked or self._simulator.hints.has("action_bounds")
+
+    def _own(self, states: Array) -> Array:
+        policy = in_period(self._policy, self._t)
+        return act(policy, states, self._simulator.feasible(states), self._rng)[0]
+
+    def _nudged(self, box: Box, points: Array, reach: float) -> Array:
+        sizes = reach * box.width * self._rng.random((len(points), 1))
+        return box.moved(points, sizes * self._rng.standard_normal(points.shape), self._rng)
+
+    def _neighbours(self, pairs: Batch, reach: float) -> Batch:
+        """Pairs near these. One in four tries another action."""
+        simulator, states = (
+            self._simulator,
+            self._states(self._nudged(self._box, pairs.states, reach)),
+        )
+        actions, anew = pairs.actions.copy(), self._rng.random(pairs.n) < 0.25
+        if isinstance(space := simulator.domain.actions, Box):
+            actions = self._own(states) if self._limited else self._nudged(space, actions, reach)
+        elif (mask := simulator.feasible(states)) is not None:
+            anew |= ~mask[np.arange(pairs.n), actions]
+        actions[anew] = simulator.actions(states, self._rng)[anew]
+        return Batch(states, actions)
+
+    def _measured(self, pairs: Batch, count: float, sets: int) -> Peaks:
+        found = self._sampler.means(self._policy, pairs, count, sets=sets, t=self._t)
+        policy = in_period(self._policy, self._t)
+        ceiling = q = policy.at(pairs.states, pairs.actions)
+        if isinstance(policy.backup, Greedy):
+            ceiling = values(policy, pairs.states, self._simulator.feasible(pairs.states))
+        return Peaks(pairs, found, q, ceiling)
+
+    def _best(self, peaks: Peaks, count: int) -> Array:
+        """So many of the largest residuals, and fewer by each other figure that bounds rest on."""
+        rewards, later, discounts = peaks.found.means.T
+        leak = np.maximum(1 - discounts, 1 / self._simulator.domain.criterion.length)
+        others = (rewards + later - peaks.ceiling) / leak, rewards / leak, -rewards / leak
+        tops = [np.argsort(-np.abs(peaks.residuals[0]), kind="stable")[:count]]
+        shares = zip(others, (2, 4, 4), strict=True)
+        tops += [np.argsort(-figure, kind="stable")[: count // share] for figure, share in shares]
+        return np.unique(np.concatenate(tops))
+
+    def peaks(self, budget: float, repeats: float) -> Peaks:
+        """The finalists, each measured afresh so that no luck is left in it.
+
+        Each round spends as much as the last on fewer pairs: the best so far, and their neighbours.
+        `repeats` is how many transitions a pair needs before its residual shows through the noise.
+        """
+        each = budget / (_ROUNDS + 2)
+        count = int(np.clip(each / max(min(repeats, _EVEN), 2), 256, 16384))
+        pairs = self._candidates(count)
+        for turn in range(1, _ROUNDS + 1):
+            found = self._measured(pairs, min(each / pairs.n, 4**turn * repeats), 2)
+            kept = round(count / 2 * (2 * FINALISTS / count) ** (turn / _ROUNDS))
+            pairs = pairs.at(self._best(found, kept))
+            if turn < _ROUNDS:
+                best = found.pairs.at(self._best(found, kept // 2).repeat(2))
+                pairs = Batch.joined([pairs, self._neighbours(best, 0.3 / 2.5**turn)])
+        return self._measured(pairs, np.clip(2 * each / pairs.n, SETS, 400 * repeats), SETS)

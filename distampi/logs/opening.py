@@ -14,7 +14,7 @@ from pyarrow import fs
 
 from distampi.data.folder import Folder
 from distampi.errors import LogError, StorageError
-from distampi.logs import kept, minari
+from distampi.logs import described, kept, minari
 from distampi.logs.delimited import Csv, Workbook
 from distampi.logs.parts import Arrow, Columns, Parquet, Part, explained, unpacked
 from distampi.logs.settings import Reading
@@ -33,8 +33,8 @@ def open_log(source: Any, settings: Reading) -> tuple[str, Sequence[Part], Readi
     if minari.is_dataset(source):
         return minari.from_dataset(source, settings)
     if not isinstance(source, str | os.PathLike | Folder):
-        name = f"the {type(source).__name__}"
-        return name, [Columns(source, name)], settings
+        part = Columns(source, f"the {type(source).__name__}")
+        return part.name, [part], described.settings_for(part, settings)
     place = Folder.at(source)
     if (kind := place.kind()) == fs.FileType.NotFound:
         raise StorageError(f"There is no file or folder {place}. Check the path of the log.")
@@ -44,7 +44,7 @@ def open_log(source: Any, settings: Reading) -> tuple[str, Sequence[Part], Readi
         parts = [_open(place, settings)]
     else:
         parts = _files(kept.rollouts_of(place), settings)
-    return str(place), parts, kept.settings_for(parts, settings)
+    return str(place), parts, kept.settings_for(parts, described.settings_for(parts[0], settings))
 
 
 def _natural(path: str) -> list[Any]:

@@ -29,6 +29,7 @@ class Part(ABC):
     spans: Sequence[Any] = (None,)
     #: Columns that its path gives, as action=2/ does in a partitioned dataset.
     constants: Mapping[str, Any] = {}
+    metadata: Mapping[bytes, bytes] = {}
 
     def __str__(self) -> str:
         return self.name
@@ -89,7 +90,7 @@ class Columns(Part):
                     f"Cannot read transitions from a {type(source).__name__}: {error} Give a path "
                     "or a URI, an Arrow table, a data frame, a dict of arrays, or a Minari dataset."
                 ) from None
-            self._keys = source.schema.names
+            self._keys, self.metadata = source.schema.names, source.schema.metadata or {}
         self._source, self.names = source, list(map(str, self._keys))
 
     def _array(self, name: str) -> pa.Array:
@@ -123,7 +124,6 @@ class File(Part):
 
     def __init__(self, place: Folder) -> None:
         self.place, self.name = place, str(place)
-        self.metadata: dict[bytes, bytes] = {}
         self.opened = self.stamp()
 
     def stamp(self) -> tuple[int, int]:
@@ -157,6 +157,7 @@ class Parquet(File):
         with self._open() as file:
             reader = self._reader(file)
         self.names, count = reader.schema_arrow.names, reader.num_row_groups
+        self.metadata = reader.schema_arrow.metadata or {}
         self.spans = _runs(count, count * _RUN / max(reader.metadata.num_rows, 1))
 
     def _reader(self, file: Any) -> Any:

@@ -20,10 +20,11 @@ _FEW_ACTIONS = 4
 _CROWDED = 0.01
 #: The fewest rows from which some are held out, and the most rows and shards that those take.
 _FEWEST_CHECKED, MOST_HELD_OUT, _MOST_SHARDS = 400, 16384, 256
+_SHARDS_READ = 32
 
 
 class Logged:
-    """A `Source` whose τ is the log's own rows. With a `fold` (k, K), it has the kth of K parts."""
+    """A `Source` whose τ is the log's own rows. With a `fold` (k, K), it lacks part k of K."""
 
     uniform = masked = steerable = False
 
@@ -38,16 +39,21 @@ class Logged:
         """Workers have no use for the sample."""
         return vars(self) | {"_sample": None}
 
-    def part(self, k: int, count: int, seed: int) -> Self:
-        """One of `count` random parts, which have no row in common."""
+    def without(self, k: int, count: int, seed: int) -> Self:
+        """All but one of `count` random parts, which have hardly an episode in common."""
         other = type(self).__new__(type(self))
         vars(other).update(vars(self), fold=(k, count), _seed=seed)
         return other
 
+    def _fold(self, sizes: Any) -> tuple[Any, Any]:
+        """Where the part that it lacks begins and ends, in shards of these sizes."""
+        k, count = self.fold
+        return sizes * k // count, sizes * (k + (count > 1)) // count
+
     @property
     def sizes(self) -> Array:
-        k, count = self.fold
-        return (self.log.shard_sizes + count - 1 - k) // count
+        start, stop = self._fold(self.log.shard_sizes)
+        return self.log.shard_sizes - (stop - start)
 
     @property
     def rows(self) -> int:
@@ -55,10 +61,24 @@ class Logged:
 
     def read(self, shard: int) -> Batch:
         """Its own rows of a shard."""
-        batch, (k, count) = self.log.read(shard), self.fold
-        if count == 1:
-            return batch
-        return batch.at(generator(self._seed, "folds", block=shard).permutation(batch.n)[k::count])
+        if self.fold[1] == 1:
+            return self.log.read(shard)
+        batch, order = self._shuffled(shard)
+        return batch.at(np.delete(order, slice(*self._fold(batch.n))))
+
+    def left_out(self, most: int) -> Batch:
+        """Up to so many rows of the part that it lacks, from all over the log."""
+        shards = np.flatnonzero(self.log.shard_sizes)
+        shards, parts = generator(self._seed, "shards").permutation(shards)[:_SHARDS_READ], []
+        for batch, order in map(self._shuffled, shards.tolist()):
+            parts.append(batch.at(order[slice(*self._fold(batch.n))][: most // len(shards)]))
+        return Batch.joined(parts)
+
+    def _shuffled(self, shard: int) -> tuple[Batch, Array]:
+        """A shard, and an order in which rows that lead to each other stay together."""
+        batch, rng = self.log.read(shard), generator(self._seed, "folds", block=shard)
+        breaks = np.append(False, (batch.states[1:] != batch.next_states[:-1]).any(axis=1))
+        return batch, np.argsort(rng.permutation(breaks.sum() + 1)[breaks.cumsum()], kind="stable")
 
     def check(self) -> None:
         """Reading checked the rows. What is left is to say what they cannot support."""

@@ -72,7 +72,9 @@ class Retirement(Spec):
     @cached_property
     def domain(self) -> Domain:
         states = Box([_CRUMB, 0], [self.most, 1], categorical=[1], names=["wealth", "worker"])
-        actions = Hybrid(Discrete(2, names=["retire", "work"]), Box([_CRUMB], [self.most]))
+        actions = Hybrid(
+            Discrete(2, names=["retire", "work"]), Box([_CRUMB], [self.most], names=["consumption"])
+        )
         return Domain(states, actions, self.gamma, horizon=self.periods)
 
     def _next(self, states: Array, actions: Array) -> Array:

@@ -33,7 +33,8 @@ class _Option(Spec):
     def _domain(self, assets: int) -> Domain:
         reach = _REACH * self.volatility * math.sqrt(self.maturity)
         factor = math.exp(reach + abs(self.rate - self.dividend) * self.maturity)
-        prices = Box([self.spot / factor] * assets, [self.spot * factor] * assets)
+        names = [f"price {k + 1}" for k in range(assets)] if assets > 1 else ["price"]
+        prices = Box([self.spot / factor] * assets, [self.spot * factor] * assets, names=names)
         gamma = math.exp(-self.rate * self.maturity / self.dates)
         return Domain(prices, Discrete(2, names=["wait", "exercise"]), gamma, horizon=self.dates)
 

@@ -107,6 +107,10 @@ class Simulator:
             other.generators = self.generators
         return other
 
+    def later(self) -> "Simulator":
+        """The same problem one step on."""
+        return self if self.hints.t is None else self.at(self.hints.t + 1)
+
     def _call(self, method: str, *args: Any) -> Any:
         return call(getattr(self.problem, method), f"{self.name}.{method}", self.hints.t, *args)
 
@@ -137,6 +141,11 @@ class Simulator:
         with self._drawing(rng):
             drawn = self._call(method, n, rng)
         return self._whole(checked(drawn, (n, box.dim), f"{self.name}.{method}", "states"), method)
+
+    def starts(self, n: int, rng: np.random.Generator) -> Array:
+        """(n, d) states at which episodes start."""
+        law = "initial_states" if self.has("initial_states") else "sample_states"
+        return self.states(n, rng, law)
 
     def actions(self, states: Array, rng: np.random.Generator) -> Array:
         """The action part of τ: uniform over the feasible actions."""

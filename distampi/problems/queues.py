@@ -28,7 +28,9 @@ class CrissCross(Spec):
 
     @cached_property
     def domain(self) -> Domain:
-        queues = Box([0] * 3, [self.room] * 3, integer=[0, 1, 2])
+        queues = Box(
+            [0] * 3, [self.room] * 3, integer=[0, 1, 2], names=["jobs 1", "jobs 2", "jobs 3"]
+        )
         return Domain(queues, Discrete(2, names=["class 1", "class 3"]), average=True)
 
     def initial_states(self, n: int, rng: np.random.Generator) -> Array:

@@ -34,7 +34,8 @@ class LostSales(Spec):
     @cached_property
     def domain(self) -> Domain:
         high = [self.capacity] + [self.largest_order] * (self.lead_time - 1)
-        states = Box([0] * len(high), high, integer=range(len(high)))
+        names = ["stock", *(f"due in {k}" for k in range(1, len(high)))]
+        states = Box([0] * len(high), high, integer=range(len(high)), names=names)
         return Domain(states, Discrete(self.largest_order + 1), average=True)
 
     def initial_states(self, n: int, rng: np.random.Generator) -> Array:

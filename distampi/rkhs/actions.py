@@ -19,13 +19,13 @@ from distampi.spaces import Actions, Array, Box, Discrete, Joint
 #: The actions whose kernel values stay in the cache.
 _CHUNK = 4096
 #: The bins on each axis of continuous actions. Each holds a node of the coarsest rule.
-_BINS = {1: 6, 2: 4, 3: 3}
+BINS = {1: 6, 2: 4, 3: 3}
 
 
 def class_count(space: Actions) -> int:
     if not isinstance(space, Box):
         return space.n
-    return len(space.choices) * _BINS[space.quantity.dim] ** space.quantity.dim
+    return len(space.choices) * BINS[space.quantity.dim] ** space.quantity.dim
 
 
 def classes(space: Actions, actions: Array) -> Array:
@@ -33,7 +33,7 @@ def classes(space: Actions, actions: Array) -> Array:
     if not isinstance(space, Box):
         return space.index(actions)
     dim = space.quantity.dim
-    bins, unit = _BINS[dim], space.quantity.to_unit(actions[..., -dim:])
+    bins, unit = BINS[dim], space.quantity.to_unit(actions[..., -dim:])
     digits = np.minimum(unit * bins, bins - 1).astype(np.int64)
     found = digits @ bins ** np.arange(dim)[::-1]
     return found if dim == space.dim else found + bins**dim * actions[..., 0].astype(np.int64)

@@ -4,23 +4,20 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import sparse
-from scipy.spatial import KDTree
 
 from distampi.batch import Batch
 from distampi.bellman.policy import Policy
-from distampi.bellman.rollouts import act, values, with_targets
+from distampi.bellman.rollouts import Policies, act, values, with_targets
 from distampi.data import episodes
 from distampi.data.source import generator
-from distampi.rkhs.actions import classes
+from distampi.data.stitching import Stitcher
+from distampi.rkhs.actions import class_count, classes
 from distampi.schemes.base import Run
 from distampi.spaces import Array
 
 #: An episode is cut off where the rest has this weight.
 _LEFT = 0.05
-#: Episodes that are cut off with more than this weight count as if they had just this.
-_MOST_LEFT = 0.999
-_FEWEST_EPISODES, _NOTES = 128, 16384
+_FEWEST_EPISODES, _NOTES, _KEPT = 128, 16384, 1024
 #: The held-out rows that may follow one another.
 _BRANCHES = 4
 
@@ -43,6 +40,8 @@ class Check:
     variance: float = 0.0
     #: The mean weight of what was cut off.
     left: float = 0.0
+    #: A few of the states that the episodes visited.
+    visited: Array | None = None
 
     @property
     def earned(self) -> float:
@@ -73,21 +72,18 @@ def episodes_for(run: Run, steps: float) -> int:
 
 
 def by_episodes(
-    run: Run, policy: Policy | tuple[Policy, ...] | None, count: int, *, noisy: bool, round: int = 0
+    run: Run, policy: Policies | None, count: int, *, noisy: bool, round: int = 0
 ) -> tuple[Check, Array]:
     """Also some of the states that they visited. Within a round, policies meet the same luck."""
     draw = episodes.Episodes(run.seed, count, policy, _length(run), _NOTES, round, noisy)
     played = episodes.gather(run.samples(draw))
-    # Q stands in for the rest of an episode, where it is taken to be off by as much again.
-    left = float(played.left.mean())
-    gain = 1 / (1 - min(left, _MOST_LEFT))
-    gaps = gain * (played.returns - played.claimed)
+    left, gain, gaps = float(played.left.mean()), played.gain, played.gaps
     claimed, gap = float(played.claimed.mean()), float(gaps.mean())
     stakes, outside = (gain * float(each.mean()) for each in (played.stakes, played.outside))
     error, returns = standard_error(gaps), played.claimed + gaps
-    return Check(
-        claimed, gap, error, stakes, outside, returns, float(gaps.var()), left
-    ), played.visited
+    few = played.visited[:: len(played.visited) // _KEPT + 1].copy()
+    found = Check(claimed, gap, error, stakes, outside, returns, float(gaps.var()), left, few)
+    return found, played.visited
 
 
 def by_residuals(run: Run, policy: Policy, visited: Array, count: int, round: int) -> Check:
@@ -117,34 +113,15 @@ def by_held_out(run: Run, policy: Policy, rows: Batch, starts: Array) -> Check:
 def visits(
     run: Run, policy: Policy | None, rows: Batch, starts: Array, rng: np.random.Generator
 ) -> Array:
-    """How often the policy's paths take each row, discounted. No policy means random actions.
+    """How often the policy's stitched paths take each row. No policy means random actions."""
+    space, stitcher = run.source.domain.actions, Stitcher(run.source.domain, rows, _BRANCHES)
 
-    Paths are pieced together: a row is followed by one that starts near its next state and takes
-    the policy's action there.
-    """
-    onward = _followers(run, policy, rows, rows.next_states, rng).T @ sparse.diags_array(
-        rows.discounts
-    )
-    share, total = _followers(run, policy, rows, starts, rng).mean(axis=0), np.zeros(rows.n)
-    for _ in range(_length(run)):
-        total, share = total + share, onward @ share
-    return total / (1 - min(share.sum(), _MOST_LEFT))
+    def chances(states: Array) -> Array:
+        if policy:
+            wanted = classes(space, act(policy, states, None, rng)[0])
+        else:
+            wanted = rng.choice(stitcher.taken, len(states))
+        return wanted[:, None] == np.arange(class_count(space))
 
-
-def _followers(
-    run: Run, policy: Policy | None, rows: Batch, states: Array, rng: np.random.Generator
-) -> sparse.csr_array:
-    """(states, rows): the chance that each row stands for the policy's next step."""
-    box, space = run.source.domain.states, run.source.domain.actions
-    taken, chances = classes(space, rows.actions), sparse.csr_array((len(states), rows.n))
-    if policy:
-        wanted = classes(space, act(policy, states, None, rng)[0])
-    else:
-        wanted = rng.choice(np.unique(taken), len(states))
-    for each in np.intersect1d(taken, wanted):
-        own, asking = np.flatnonzero(taken == each), np.flatnonzero(wanted == each)
-        ranks = np.arange(min(_BRANCHES, len(own))) + 1
-        near = KDTree(box.to_unit(rows.states[own])).query(box.to_unit(states[asking]), ranks)[1]
-        places = np.repeat(asking, len(ranks)), own[near].ravel()
-        chances += sparse.csr_array((np.full(near.size, 1 / len(ranks)), places), chances.shape)
-    return chances
+    later = chances(rows.next_states)
+    return stitcher.visits(starts, chances(starts), later, _length(run))

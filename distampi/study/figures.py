@@ -1,54 +1,26 @@
 """The report's figures. Draw and save them inside `style()`."""
 
 import math
-import textwrap
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
+from distampi.plots.style import COLOURS, Figure, wrapped
 from distampi.spaces import Array
 from distampi.study.rates import Rate, Row, grouped, log_size
 from distampi.study.summary import curve, mean
 
-#: Okabe and Ito's colours, which colour-blind readers can tell apart.
-_COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999"]
-_STYLE = {
-    "axes.prop_cycle": f"cycler(color={_COLOURS})",
-    "axes.spines.right": False,
-    "axes.spines.top": False,
-    "axes.titlesize": 9,
-    "font.size": 9,
-    "legend.fontsize": 8,
-    "legend.frameon": False,
-    "lines.markersize": 4,
-    "pdf.fonttype": 42,  # journals refuse Type 3 fonts
-    "text.parse_math": False,  # a user's "$" is a dollar sign
-}
 _RAISED = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 _THEORY: dict[str, Any] = {"color": "black", "linestyle": "--", "linewidth": 1}
-
-
-@contextmanager
-def style() -> Iterator[None]:
-    with matplotlib.style.context(["default", _STYLE]):
-        yield
 
 
 def _panels(count: int, height: float = 2.8) -> tuple[Figure, list[Axes]]:
     columns = 2 if count == 4 else min(count, 3)
     rows = math.ceil(count / columns)
-    figure = Figure((max(4.8, 3.3 * columns), height * rows + 0.3), layout="constrained")
+    figure = Figure(max(4.8, 3.3 * columns), height * rows + 0.3)
     return figure, [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
-
-
-def _wrapped(text: str, width: int = 44) -> str:
-    return "\n".join(textwrap.wrap(text, width, max_lines=3, placeholder=" …"))
 
 
 def _tick(value: float, _: Any) -> str:
@@ -71,12 +43,8 @@ def _logarithmic(axes: Axes, which: str) -> None:
 
 
 def _legend(figure: Figure, panels: list[Axes], columns: int) -> None:
-    """Labels are set afterwards, because Matplotlib drops those that start with an underscore."""
     lines = {line.get_gid(): line for axes in panels for line in axes.lines if line.get_gid()}
-    blank = [" "] * len(lines)
-    legend = figure.legend(lines.values(), blank, loc="outside lower center", ncols=columns)
-    for text, label in zip(legend.get_texts(), lines, strict=True):
-        text.set_text(_wrapped(str(label), 70))
+    figure.key(lines, columns)
 
 
 def _typical(axes: Axes, rows: list[Row], x: str, y: str, **looks: Any) -> Array:
@@ -96,19 +64,17 @@ def rates(fitted: list[tuple[Rate, list[Row]]]) -> Figure:
     """A panel for each series. The theory fixes a slope only, so its line goes through the data."""
     figure, panels = _panels(len(fitted))
     for axes, (rate, rows) in zip(panels, fitted, strict=True):
-        n, errors = _typical(axes, rows, "n", "sup_error", gid="sup error", c=_COLOURS[0]).T
-        looks = {"marker": "x", "linestyle": "none", "c": _COLOURS[1]}
+        n, errors = _typical(axes, rows, "n", "sup_error", gid="sup error", c=COLOURS[0]).T
+        looks = {"marker": "x", "linestyle": "none", "c": COLOURS[1]}
         _typical(axes, rows, "n", "one_step_error", gid="one-step error", **looks)
-        _typical(axes, rows, "n", "l2_error", gid="L² error", c=_COLOURS[2], marker="s")
+        _typical(axes, rows, "n", "l2_error", gid="L² error", c=COLOURS[2], marker="s")
         shape = np.exp(-rate.theory * log_size(n))
         level = np.exp(np.log(errors / shape).mean())
         axes.plot(n, level * shape, gid="slope of equation 12", **_THEORY)
         if rate.slope:
             text = f"slope {rate.slope.estimate:.3f}\ntheory {rate.theory:.3f}"
             axes.text(0.97, 0.97, text, ha="right", va="top", transform=axes.transAxes)
-        axes.set(
-            title=_wrapped(rate.series), xlabel="n, samples per iteration", ylabel="error of Q"
-        )
+        axes.set(title=wrapped(rate.series), xlabel="n, samples per iteration", ylabel="error of Q")
         _logarithmic(axes, "xy")
     _legend(figure, panels, 4 if len(panels) > 1 else 2)
     return figure
@@ -131,7 +97,7 @@ def _against_iteration(axes: Axes, curves: dict[str, Array], gamma: float) -> No
     """The first curve gets γᵏ for comparison, down to where the curves end."""
     first = next(iter(curves.values()))
     k, lowest = np.arange(1, len(first) + 1), math.inf
-    for colour, (label, values) in zip(_COLOURS, curves.items(), strict=False):
+    for colour, (label, values) in zip(COLOURS, curves.items(), strict=False):
         if (positive := values > 0).any():
             axes.plot(k[positive], values[positive], marker=".", c=colour, gid=label)
             lowest = min(lowest, values[positive].min())
@@ -154,7 +120,7 @@ def convergence(series: dict[str, tuple[list[Row], float]]) -> Figure:
     figure, panels = _panels(len(series), 3.2)
     for axes, (name, (rows, gamma)) in zip(panels, series.items(), strict=True):
         _against_iteration(axes, {label: curve(rows, c) for label, c in columns.items()}, gamma)
-        axes.set_title(_wrapped(", ".join(filter(None, [name, f"n = {rows[0]['n']:,}"]))))
+        axes.set_title(wrapped(", ".join(filter(None, [name, f"n = {rows[0]['n']:,}"]))))
         if axes is not panels[0]:
             axes.sharey(panels[0])
     panels[0].autoscale(axis="y")
@@ -171,46 +137,11 @@ def progress(history: list[Row], gamma: float) -> Figure:
     return figure
 
 
-def _image(axes: Axes, name: str, values: Array, survey: dict[str, Any]) -> None:
-    (left, bottom), (right, top) = survey["low"], survey["high"]
-    side, whole = math.isqrt(len(values)), name == "action"
-    colours = {"value": "viridis", "error": "magma"}.get(name, "cividis")
-    image = axes.imshow(
-        values.reshape(side, side),
-        colours,
-        origin="lower",
-        extent=(left, right, bottom, top),
-        aspect="auto",
-        interpolation="nearest",
-    )
-    axes.set_ylabel("state 1")
-    axes.figure.colorbar(image, ax=axes, ticks=MaxNLocator(5, integer=whole))
-
-
-def maps(survey: dict[str, Any]) -> Figure:
-    """A row for each plane of `maps.survey`, and a column for each of its layers."""
-    planes, count = survey["planes"], len(survey["planes"][0]["layers"])
-    figure = Figure((3.3 * count, 2.7 * len(planes)), layout="constrained")
-    titles = {"value": "value", "policy": f"policy: {survey['policy']}", "error": "error of Q"}
-    for plane, row in zip(planes, figure.subplots(len(planes), count, squeeze=False), strict=True):
-        rest = ", ".join(f"{x:.3g}" for x in plane["at"])
-        for axes, (name, listed) in zip(row, plane["layers"].items(), strict=True):
-            values, kind = np.array(listed, dtype=float), survey.get(name, name)
-            if len(survey["low"]) > 1:
-                _image(axes, kind, values, survey)
-            else:
-                axes.plot(np.linspace(survey["low"], survey["high"], len(values)), values, lw=1)
-                axes.yaxis.set_major_locator(MaxNLocator(5, integer=kind == "action"))
-            where = rest and f"\n{_wrapped(f'other states at {rest}')}"
-            axes.set(title=titles[name] + where, xlabel="state 0")
-    return figure
-
-
 def time_spent(groups: dict[str, list[Row]], phases: dict[str, str]) -> Figure:
     """A bar for each group of rows: the shares of its mean time, and the total beside it."""
-    names = [_wrapped(name, 60) for name in groups]
+    names = [wrapped(name, 60) for name in groups]
     lines = sum(name.count("\n") + 1 for name in names)
-    figure = Figure((8, 1.1 + 0.2 * lines + 0.05 * len(names)), layout="constrained")
+    figure = Figure(8, 1.1 + 0.2 * lines + 0.05 * len(names))
     axes, places = figure.add_subplot(), np.arange(len(groups))
     seconds = np.array(
         [[mean(rows, column) or 0.0 for column in phases] for rows in groups.values()]

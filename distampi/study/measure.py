@@ -10,11 +10,12 @@ import numpy as np
 from distampi import truth
 from distampi.ampi import solve
 from distampi.errors import DistampiError, DivergenceError
+from distampi.plots.slices import survey
 from distampi.problems.protocol import Simulator
 from distampi.rkhs.devices import Device
 from distampi.runtime.clusters import Cluster
 from distampi.solution import Solution
-from distampi.study import maps, scaling
+from distampi.study import scaling
 from distampi.study.operators import Operators, initial_policy
 from distampi.study.plan import Point
 from distampi.study.table import PHASES
@@ -61,7 +62,9 @@ def measure(bench: Bench, seed: int, mapped: bool, cluster: Cluster) -> Record:
             progress=False,
         )
         record = {"row": watch.row(solution), "iterations": watch.rows * bench.per_iteration}
-        return record | ({"maps": maps.survey(solution, watch.exact)} if mapped else {})
+        return record | (
+            {"maps": survey(solution, visited=False, exact=watch.exact)} if mapped else {}
+        )
     except Exception as error:
         return failure(error) | {"iterations": watch.rows}
 

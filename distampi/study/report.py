@@ -8,9 +8,14 @@ import pyarrow as pa
 
 from distampi import truth
 from distampi.data.folder import Folder, Location
+from distampi.diagnostics import diagnose
 from distampi.errors import SettingsError
 from distampi.loading import load
-from distampi.study import figures, maps, store, summary, table
+from distampi.logs import Transitions
+from distampi.plots.drawing import draw
+from distampi.plots.slices import survey
+from distampi.plots.style import style
+from distampi.study import figures, store, summary, table
 from distampi.study.axes import label
 from distampi.study.page import Page, Plate, write_page
 from distampi.study.rates import Row, fit_rates, grouped
@@ -37,14 +42,14 @@ def report(
     target
         The sup error for which to give the n needed.
     problem
-        A single run's problem. It adds the error, if it has `optimal_q`.
+        A single run's problem. It adds a diagnosis, and the error if it has `optimal_q`.
     """
     folders = [Folder.at(path) for path in paths]
     if not folders or (len(folders) > 1 and out is None):
         raise SettingsError("Give one folder to report on, or several studies and an `out`.")
     if target is not None and not 0 < target < math.inf:
         raise SettingsError(f"The target error must be positive; got {target!r}.")
-    with figures.style():
+    with style():
         if len(folders) > 1 or folders[0].has(store.PLAN):
             page = _of_studies(folders, target)
         else:
@@ -146,11 +151,11 @@ def _maps(folders: list[Folder], rows: list[Row]) -> Iterator[Plate]:
     for index, (series, group) in enumerate(shown.items()):
         stored = ((row, store.read_maps(folder, row["run"])) for row in group for folder in folders)
         if found := next((pair for pair in stored if pair[1]), None):
-            row, survey = found
-            assert survey is not None
+            row, slices = found
+            assert slices is not None
             which = ", ".join(filter(None, [series, f"n = {row['n']:,}", f"seed {row['seed']}"]))
-            title = "Value, policy and error"
-            yield Plate(f"maps-{index + 1}", title, f"{which}.{note}", figures.maps(survey))
+            title = "Policy, value and error"
+            yield Plate(f"maps-{index + 1}", title, f"{which}.{note}", draw(slices))
 
 
 def _time(rows: list[Row]) -> Iterator[Plate]:
@@ -164,39 +169,39 @@ def _time(rows: list[Row]) -> Iterator[Plate]:
 
 
 def _of_run(folder: Folder, problem: Any) -> Page:
+    problem = None if isinstance(problem, Transitions) else problem
     solution = load(folder, problem=problem)
-    history, notes, exact = solution.history.to_pylist(), [], None
-    facts = {
-        "status": f"{solution.status} after {len(history)} iterations",
-        "simulator steps": number(solution.simulator_steps),
-        "seconds": number(sum(row["seconds"] for row in history)),
-        "m": f"{solution.steps:g}",
-        "basis": f"{solution.settings['basis']['kind']} of size {solution.basis_size:,}",
-    }
-    if solution.status == "inaccurate":
-        notes.append(history[-1]["reason"])
+    history, facts, notes, exact = solution.history.to_pylist(), solution.facts(), [], None
     if problem is not None and problem.domain != solution.domain:
         raise SettingsError(
             f"{folder} solves {solution.domain}, but the problem has {problem.domain}. Give the "
             "problem that was solved."
         )
+    notes += [facts.pop("why")] if "why" in facts else []
     if callable(getattr(problem, "optimal_q", None)):
         exact, error = problem.optimal_q, truth.error(problem, solution)
         facts |= {"sup error": number(error.sup), "L² error": number(error.l2)}
+    sheets, plates = [_listed("The run", facts, notes)], []
+    if lacking := [need for need in solution.needs if problem is None or need == "reference"]:
+        notes.append(f"The policy needs your `{lacking[0]}`, which a stored run does not hold.")
     else:
-        notes.append("For the error against Q*, give a problem that has optimal_q (--config).")
-    caption = "Both are taken at the run's own probe states. γᵏ starts at the first change."
-    figure = figures.progress(history, solution.domain.gamma)
-    plates = [Plate("iterations", "Change against iteration", caption, figure)]
-    try:
-        figure = figures.maps(maps.survey(solution, exact))
-        plates.append(Plate("maps", "Maps", "Of the solution that is stored.", figure))
-    except SettingsError:
-        notes.append("No maps: the policy depends on your code, which a stored run does not hold.")
+        figure = draw(survey(solution, exact=exact))
+        plates.append(Plate("maps", "Policy and value", "Of the solution that is stored.", figure))
+    if problem is None and solution.simulator_steps:
+        notes.append("For a diagnosis, and the error against Q*, give the problem (--config).")
+    elif problem is not None and not lacking:
+        sheets.insert(0, _listed("Diagnosis", diagnose(problem, solution).facts(), []))
+    if not solution.periods:
+        caption = "Both are taken at the run's own probe states. γᵏ starts at the first change."
+        figure = figures.progress(history, solution.domain.gamma)
+        plates.append(Plate("iterations", "Change against iteration", caption, figure))
     phases = _PHASES | {"checkpoint_seconds": "checkpoints"}
     totals = {column: sum(row[column] or 0.0 for row in history) for column in phases}
     figure = figures.time_spent({"the run": [totals]}, phases)
     plates.append(Plate("time", "Where the time went", "Wall time of all iterations.", figure))
     settings = {"domain": label(solution.domain), "method": solution.settings}
-    sheet = Sheet("The run", list(facts), [list(facts.values())], notes)
-    return Page(_name(folder), [sheet], plates, [], {"As used": settings})
+    return Page(_name(folder), sheets, plates, [], {"As used": settings})
+
+
+def _listed(title: str, facts: dict[str, str], notes: list[str]) -> Sheet:
+    return Sheet(title, [], [list(pair) for pair in facts.items()], notes)

@@ -5,6 +5,7 @@ import re
 import warnings
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -87,7 +88,34 @@ def read_records(folder: Folder, keys: list[str]) -> dict[str, dict[str, Any]]:
 
 def read_maps(folder: Folder, key: str) -> dict[str, Any] | None:
     maps = folder / "maps"
-    return _read(maps, key, {"planes"}) if maps.has(f"{key}.json") else None
+    stored = _read(maps, key, set()) if maps.has(f"{key}.json") else None
+    return _from_planes(stored) if stored and "planes" in stored else stored
+
+
+def _from_planes(stored: dict[str, Any]) -> dict[str, Any]:
+    """The maps of release 0.3.0, as `slices.survey` gives them. They lie on an even lattice."""
+    ends, policy = list(zip(stored["low"], stored["high"], strict=True)), stored["policy"]
+    side = round(len(stored["planes"][0]["layers"]["value"]) ** (1 / len(ends)))
+    titles = {
+        "policy": [policy, "choice" if policy == "action" else "amount"],
+        "value": ["value", "value"],
+        "error": ["error of Q", "error"],
+    }
+    slices = [
+        {
+            "title": ", ".join(f"state {k} = {x:.3g}" for k, x in enumerate(plane["at"], 2)),
+            "layers": [[*titles[name], values] for name, values in plane["layers"].items()],
+            "visited": [[]] * len(ends),
+        }
+        for plane in stored["planes"]
+    ]
+    ticks = [np.linspace(low, high, side).tolist() for low, high in ends]
+    return {
+        "axes": ["state 0", "state 1"][: len(ends)],
+        "ticks": ticks,
+        "choices": [],
+        "slices": slices,
+    }
 
 
 def write_tables(folder: Folder, runs: pa.Table, iterations: pa.Table) -> None:

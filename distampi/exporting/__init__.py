@@ -1,0 +1,1 @@
+"""A solution as an ONNX model, which runs without this package."""
