@@ -31,7 +31,7 @@ ROWS, ONE = 20_000, da.Local(threads=1)
 RULES = {
     "nothing": {},
     "weights": {"local.JUMP": 0},
-    "limiter": {"local.Local.limiter": lambda *_: None},
+    "limiter": {"local.Local.limiter": lambda *_, **__: None},
     "limits by mean rewards": {"limits._by_cells": lambda *_: (-1e100, 1e100)},
     "paired actions": {"default.paired_actions": lambda *_: 1},
     "on-policy states": {"default.Design._states": lambda d, s, rng: s.states(d.rows(1), rng)},

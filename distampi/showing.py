@@ -33,6 +33,10 @@ def as_html(cells: Cells, *, header: bool = False) -> str:
     for number, row in enumerate(cells):
         tags = ["th" if (not number if header else not k) else "td" for k in range(len(row))]
         pairs = zip(tags, map(html.escape, row), strict=True)
-        rows.append("".join(f'<{t} style="text-align:left">{cell}</{t}>' for t, cell in pairs))
+        rows.append(
+            "".join(
+                f'<{t} style="text-align:left;padding:0 .5em">{cell}</{t}>' for t, cell in pairs
+            )
+        )
     body = "".join(f"<tr>{row}</tr>" for row in rows)
     return f'<table class="tex2jax_ignore mathjax_ignore">{body}</table>'

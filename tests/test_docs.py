@@ -20,6 +20,7 @@ RUN = {
     "gymnasium",
     "logs",
     "diagnostics",
+    "using",
     "studies",
     "gpu",
     "formats",
@@ -66,9 +67,9 @@ def test_the_reference_explains_every_column_and_setting():
 
 def test_the_readmes_example_runs_and_says_what_happens(run, capsys):
     run("../README.md")
-    actions, estimate = capsys.readouterr().out.splitlines()
+    actions, *lines = capsys.readouterr().out.splitlines()
     assert actions == "[0 1]"
-    assert float(estimate) < 0.3
+    assert float(lines[2].removeprefix("likely loss")) < 0.01
 
 
 def test_the_gymnasium_tutorial_runs_and_says_what_happens(run):
@@ -102,7 +103,15 @@ def test_the_gallery_reaches_the_published_figures(run):
 
 def test_the_example_of_a_diagnosis_runs(run):
     found = run("diagnostics.md")["found"]
-    assert 0 < found.error_estimate <= found.error_bound
+    assert found.return_interval[0] - 0.005 < 4.478 < found.upper_bound + 0.005 < 4.51
+
+
+def test_the_page_on_using_a_solution_runs_and_says_what_happens(run, tmp_path):
+    script = run("using.md")
+    assert script["paths"].num_rows == script["log"].n == 200_000
+    assert script["found"].difference("solved", "order 4").low > 0
+    assert script["action"].tolist() == [0, 1]
+    assert (tmp_path / "policy.png").exists()
 
 
 def test_the_example_of_a_study_runs(run):

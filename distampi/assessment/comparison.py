@@ -26,19 +26,25 @@ class Estimate(NamedTuple):
     low: float
     high: float
 
+    @property
+    def margin(self) -> float:
+        return self.high - self.mean
+
+    @staticmethod
+    def around(mean: float, margin: float) -> "Estimate":
+        return Estimate(mean, mean - margin, mean + margin)
+
     @staticmethod
     def of(sample: Array) -> "Estimate":
-        mean, margin = float(sample.mean()), 1.96 * float(sample.std(ddof=1)) / len(sample) ** 0.5
-        return Estimate(mean, mean - margin, mean + margin)
+        error = float(sample.std(ddof=1)) / math.sqrt(len(sample))
+        return Estimate.around(float(sample.mean()), 1.96 * error)
 
     def plus(self, other: "Estimate") -> "Estimate":
         """The sum with an independent one."""
-        mean = self.mean + other.mean
-        margin = math.hypot(self.high - self.mean, other.high - other.mean)
-        return Estimate(mean, mean - margin, mean + margin)
+        return Estimate.around(self.mean + other.mean, math.hypot(self.margin, other.margin))
 
     def __str__(self) -> str:
-        return showing.give_or_take(self.mean, self.high - self.mean)
+        return showing.give_or_take(self.mean, self.margin)
 
 
 @dataclass(frozen=True, repr=False, eq=False)

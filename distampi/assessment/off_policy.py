@@ -39,7 +39,7 @@ _REST, _STEPS = 0.01, 1000
 class Estimate(NamedTuple):
     value: float
     error: float
-    #: How much lower and higher the choices that the log says nothing about could make it.
+    #: How much lower and higher what the log does not show could make it.
     down: float
     up: float
     coverage: float
@@ -64,17 +64,20 @@ def from_log(source: Logged, policy: Any, method: AMPI, starts: Any, **how: Any)
     held = [part.left_out(_ROWS // FOLDS) for part in parts]
     paths = _Paths(source, Batch.joined(held), log.scale(starts) if log.scale else starts)
     learnt = isinstance(policy, Solution) and policy.log == tuple(log.fingerprint)
-    claims, terms, course, first = [], [], None, 0
+    method = method.replace(initial_q=solution)  # a fixed point forgets where it started
+    claims, terms, seen, course, first = [], [], [], None, 0
     for part, rows in zip(parts, held, strict=True):
         if learnt:
             again = _refitted(policy, part, AMPI(n=2, backup=policy.policy.backup), how)
-            method = method.replace(backup=Given(reference=as_function(again)))
+            method = method.replace(backup=Given(reference=as_function(again)), initial_q=again)
         if learnt or not course:
             course = paths.course(method)
         fitted = _refitted(solution, part, method, how)
         targets = rows.rewards + rows.discounts * fitted.value(own(rows.next_states))
         residuals = targets - fitted.q(own(rows.states), rows.actions)
-        terms.append(course.visits[first : (first := first + rows.n)] * residuals)
+        visits, first = course.visits[first : first + rows.n], first + rows.n
+        terms.append(visits * residuals)
+        seen.append(targets[visits > 0])
         claims.append(fitted.value(starts))
     assert course
     values, corrections = np.mean(claims, axis=0), np.concatenate(terms)
@@ -82,6 +85,11 @@ def from_log(source: Logged, policy: Any, method: AMPI, starts: Any, **how: Any)
     down, up = _reach(solution, own(paths.places), course.guesses)
     covered = 1 - float(course.guesses.sum() / (course.guesses.sum() + course.visits.sum()))
     value = float(values.mean() + corrections.sum())
+    # The log may lack a rare turn of events. So one more episode counts, as bad or as good as any.
+    episodes = course.visits.sum() / (course.visits @ course.visits or 1)
+    share = 1 / (1 + (min(episodes, len(values)) if sampled else episodes))
+    turns = np.concatenate([[value], values, *seen]) - value
+    down, up = down - share * float(turns.min()), up + share * float(turns.max())
     return Estimate(value, math.sqrt(variance), down, up, covered, solution)
 
 
@@ -125,7 +133,8 @@ class _Paths:
         chances, count = self._chances(method), len(self._starts)
         guesses = chances * self._unknown(chances)
         steps = self._source.domain.criterion.steps(_REST, _STEPS)
-        visits = self._stitcher.visits(self._starts, *np.split(chances - guesses, [count]), steps)
+        first, later = np.split(chances - guesses, [count])
+        visits = self._stitcher.visits(self._starts, first, later, steps)
         arrivals = np.append(np.full(count, 1 / count), visits * self._rows.discounts)
         return _Course(visits, arrivals[:, None] * guesses)
 

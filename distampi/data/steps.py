@@ -1,5 +1,6 @@
 """Every step of some episodes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -70,7 +71,7 @@ class Steps(EvenBlocks):
         return f"block {block} of the simulated episodes (seed {self.seed})"
 
 
-def _by_episode(made: list[tuple[Array, ...]], lengths: Array, first: int) -> Batch:
+def _by_episode(made: Sequence[tuple[Array, ...]], lengths: Array, first: int) -> Batch:
     """`Rows` in a batch. Each axis is contiguous, as a table's column must be."""
     alive, *columns = zip(*made, strict=True)
     numbers = first + np.arange(len(lengths)).repeat(lengths)
@@ -80,7 +81,7 @@ def _by_episode(made: list[tuple[Array, ...]], lengths: Array, first: int) -> Ba
     else:
         order = np.argsort(np.concatenate(alive).astype(np.uint16), kind="stable")
         arrays = [np.concatenate(c).T.take(order, axis=-1).T for c in columns]
-    return Batch(*arrays, numbers, times)
+    return Batch(*[*arrays, numbers, times])
 
 
 def blocks_of(samples: Samples) -> list[Rows]:

@@ -5,21 +5,21 @@ These are statistical statements, not proofs: a search can miss a narrow peak of
 
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
 from distampi.assessment.comparison import Estimate
 from distampi.assessment.players import shape_of
-from distampi.batch import Batch
 from distampi.bellman.backups import Given, Greedy, MirrorDescent
 from distampi.bellman.policy import Policy
-from distampi.bellman.rollouts import Policies, act, in_period, values
+from distampi.bellman.rollouts import Policies, in_period
 from distampi.data.episodes import Played
 from distampi.data.simulated import Simulated
-from distampi.diagnostics import dual, loss
+from distampi.diagnostics import dual, loss, starts
 from distampi.diagnostics.bounds import Bounds, bounds_of
 from distampi.diagnostics.diagnosis import Diagnosis
 from distampi.diagnostics.draws import Sampler
@@ -29,7 +29,7 @@ from distampi.errors import SettingsError
 from distampi.runtime.clusters import Local, Ray
 from distampi.runtime.pool import open_pool
 from distampi.solution import Solution
-from distampi.spaces import Array, Box
+from distampi.spaces import Array
 
 __all__ = ["Diagnosis", "diagnose"]
 
@@ -41,8 +41,8 @@ _SECONDS = 1.0
 _EPISODES, _GAP, _SEARCH, _SUMS, _LOSS = 0.1, 0.15, 0.35, 0.1, 0.3
 #: Rollouts stop where the rest has this weight, or after so many steps.
 _REST, _LONGEST = 0.01, 1000
-#: The most periods that are searched, and the starts at which V is read.
-_PERIODS, _STARTS = 8, 2**15
+#: The most periods that are searched, and the steps from each pair that show the noise.
+_PERIODS, _PILOT = 8, 4
 
 
 def diagnose(
@@ -66,7 +66,9 @@ def diagnose(
     budget = samples or float(np.clip(_SHARE * solution.simulator_steps, _LEAST, most))
     code = [problem, getattr(solution.policy.backup, "reference", None)]
     with open_pool(cluster, source, code, solution.device) as pool:
-        return _Diagnoser(Sampler(source, pool, seed), solution, budget).diagnosis(samples)
+        return _Diagnoser(Sampler(source, pool, seed), solution, budget).diagnosis(
+            timed=not samples
+        )
 
 
 def _require_match(source: Simulated, solution: Solution) -> None:
@@ -88,14 +90,6 @@ def _plain(policy: Policy) -> Policy:
     return replace(plain, backup=Greedy(), earlier=None) if mirrored else plain
 
 
-class _Starts(NamedTuple):
-    """The return from the starts, Q's claim there, and an upper limit on V*."""
-
-    earned: Estimate
-    claimed: float
-    upper: float
-
-
 class _Diagnoser:
     def __init__(self, sampler: Sampler, solution: Solution, budget: float) -> None:
         self._sampler, self._solution, self._budget = sampler, solution, budget
@@ -106,141 +100,96 @@ class _Diagnoser:
         self._steps = self._criterion.steps(_REST, _LONGEST)
         count = int(np.clip(_EPISODES * budget / self._steps, 64, 20_000))
         self._played: Played = sampler.episodes(self._own, count, self._steps)
-        self._anywhere = self._source.pilot(1024, sampler.rng)
-        self._noise = self._noise_over_signal()
+        self._anywhere, t = self._source.pilot(1024, sampler.rng), in_period(self._plain, None).t
+        self._pilot = sampler.means(self._plain, self._anywhere, _PILOT, sets=_PILOT, t=t)
 
-    def _noise_over_signal(self) -> float:
+    @cached_property
+    def _noise(self) -> float:
         """The variance of one step's target, over the mean square residual."""
-        policy, pairs = in_period(self._plain, None), self._anywhere
-        targets, errors = self._sampler.means(self._plain, pairs, 4, sets=4, t=policy.t).of(1, 1, 0)
+        policy, (targets, errors) = in_period(self._plain, None), self._pilot.of(1, 1, 0)
         history = self._solution.history.to_pylist()
         last = max(reversed(history), key=lambda row: row["samples"])  # the last fit at full size
-        seen = beyond_noise(targets - policy.at(*pairs[:2]) - (policy.gain or 0), errors)
-        return (
-            4 * float(np.mean(errors**2)) / max(seen, (2 * last["statistical_error"]) ** 2, 1e-300)
-        )
+        seen = beyond_noise(targets - policy.at(*self._anywhere[:2]) - (policy.gain or 0), errors)
+        signal = max(seen, (2 * last["statistical_error"]) ** 2, 1e-300)
+        return _PILOT * float(np.mean(errors**2)) / signal
 
     def _search(self) -> dict[int | None, Peaks]:
-        last, visited, found = self._criterion.periods, self._played.visited, {}
-        periods = (
-            np.unique(np.linspace(0, last - 1, _PERIODS, dtype=int)).tolist() if last else [None]
-        )
-        reach = None
-        if isinstance(self._own, tuple) and self._source.steerable:  # Q was fitted only there
-            count = int(np.clip(_EPISODES * self._budget / len(self._own), 256, 8192))
-            reach = self._sampler.reach(self._own, count)
-        for t in periods:
-            states = visited if t is None else visited[visited[:, -1] == t, :-1]
-            search = Search(self._sampler, self._plain, states, reach[t or 0] if reach else None, t)
-            found[t] = search.peaks(_SEARCH * self._budget / len(periods), self._noise + 1)
+        sampler, visited, budget = self._sampler, self._played.visited, _SEARCH * self._budget
+        if not isinstance(self._own, tuple):
+            search = Search(sampler, self._plain, visited, None, None)
+            return {None: search.peaks(budget, self._noise + 1)}
+        reach: Sequence[Array | None] = [None] * (count := len(self._own))
+        if self._source.steerable:  # Q was fitted only where paths can be
+            paths = int(np.clip(_EPISODES * self._budget / count, 256, 8192))
+            reach = sampler.reach(self._own, paths)
+        found: dict[int | None, Peaks] = {}
+        for t in (periods := np.unique(np.linspace(0, count - 1, _PERIODS, dtype=int)).tolist()):
+            search = Search(sampler, self._plain, visited[visited[:, -1] == t, :-1], reach[t], t)
+            found[t] = search.peaks(budget / len(periods), self._noise + 1)
         return found
 
-    def _widened(self, bounds: Bounds) -> Bounds:
-        """The range of values, with a regulariser's bonuses."""
-        down, up = self._solution.policy.bonus_range()
-        length = 1 if self._criterion.average else self._criterion.length
-        down, up = (
-            x * (math.inf if self._criterion.total else length) if x else 0
-            for x in (min(down, 0), max(up, 0))
-        )
-        return bounds._replace(low=bounds.low + down, high=bounds.high + up)
-
-    def _starts(
-        self, periods: dict[int | None, Peaks], bounds: Bounds, samples: int | None
-    ) -> _Starts:
-        sampler, first = self._sampler, self._solution.policy
-        states = self._source.simulator.starts(
-            _STARTS // (8 if isinstance(first.space, Box) else 1), sampler.rng
-        )
-        mask = self._source.feasible(states)
-        claim, level = (
-            Estimate.of(values(policy, states, mask))
-            if first.gain is None
-            else Estimate(gain, gain, gain)
-            for policy, gain in ((first, first.gain or 0.0), (_plain(first), 0.0))
-        )
+    def _at_starts(self, bounds: Bounds, timed: bool) -> tuple[Estimate, float, float]:
+        """The return, Q's claim, and an upper limit on V*."""
+        first = self._solution.policy
+        if first.gain is None:
+            claim, level = starts.claims(self._sampler, first, _plain(first))
+        else:
+            claim, level = Estimate.around(first.gain, 0), Estimate.around(0, 0)
+        gap = starts.gap(self._sampler, self._own, self._played, _GAP * self._budget)
         excess = math.inf if isinstance(first.backup, Given) else bounds.excess
-        earned = self._gap().plus(claim)
-        upper = min(level.high + excess, bounds.high)
-        if found := self._dual(periods, excess, samples):
+        earned, upper = gap.plus(claim), min(level.high + excess, bounds.high)
+        if found := self._dual(excess, timed):
             own, best = (Estimate.of(each).plus(level) for each in found)
-            earned, upper = earned if first.support else own, min(upper, best.high)
-        return _Starts(earned, claim.mean, max(upper, earned.mean))
+            earned = own if isinstance(first.backup, Greedy) and not first.support else earned
+            upper = min(upper, best.high)
+        return earned, claim.mean, max(upper, earned.mean)
 
-    def _gap(self) -> Estimate:
-        """The return less the claim: by the episodes, or by the residuals of the states on them.
-
-        Those states are taken to be worth no more than one for each episode.
-        """
-        played, policy, rng = self._played, self._own, self._sampler.rng
-        direct, count = Estimate.of(played.gaps), min(len(played.gaps), 4096)
-        if isinstance(policy, tuple):
-            return direct
-        states = rng.choice(played.visited, 4096)
-        mask = self._source.feasible(states)
-        pairs = Batch(states, act(policy, states, mask, rng)[0])
-        targets = self._sampler.means(policy, pairs, _GAP * self._budget / pairs.n).of(1, 1, 0)[0]
-        ours = (
-            policy.at(*pairs[:2])
-            + values(policy, states, mask)
-            - values(replace(policy, limits=None), states, mask)
-        )
-        length = played.length(self._criterion)
-        residuals = length * (targets - ours - (policy.gain or 0))
-        mean, margin = float(residuals.mean()), 1.96 * float(residuals.std()) / math.sqrt(count)
-        wide = direct.high - direct.mean
-        if margin < wide and abs(mean - direct.mean) < 1.5 * wide:
-            return Estimate(mean, mean - margin, mean + margin)
-        return direct
-
-    def _dual(
-        self, periods: dict[int | None, Peaks], excess: float, samples: int | None
-    ) -> dual.Dual | None:
-        """Unless `samples` is given, it is run again with as many steps as there is time for."""
-        if (wait := dual.waiting(self._sampler, self._plain, periods)) is None:
+    def _dual(self, excess: float, timed: bool) -> dual.Dual | None:
+        """If it is `timed`, it is run again with as many steps as there is time for."""
+        first, started = in_period(self._plain, None), time.perf_counter()
+        wait = dual.waiting(self._source.domain, first, self._anywhere, self._pilot)
+        if wait is None:
             return None
-        started, run = (
-            time.perf_counter(),
-            partial(dual.dual, self._sampler, self._plain, wait, excess),
-        )
+        run = partial(dual.dual, self._sampler, self._plain, wait, excess)
         found, now = run(self._budget), time.perf_counter()
         allowed = max(_SHARE * sum(self._solution.history["seconds"].to_pylist()), _SECONDS)
         times = (allowed - (now - self._started)) / (now - started)
-        return run(self._budget * times) if found and not samples and times > 2 else found
+        return run(self._budget * times) if found and timed and times > 2 else found
 
-    def diagnosis(self, samples: int | None) -> Diagnosis:
-        periods, sampler, gain = self._search(), self._sampler, self._solution.policy.gain or 0.0
-        bounds = self._widened(bounds_of(periods, self._criterion))
-        earned, claimed, upper = self._starts(periods, bounds, samples)
-        lost = loss.estimate(sampler, self._own, self._plain, self._played, _LOSS * self._budget)
+    def diagnosis(self, *, timed: bool) -> Diagnosis:
+        periods, criterion, first = self._search(), self._criterion, self._solution.policy
+        bounds = bounds_of(periods, criterion).with_bonuses(*first.bonus_range(), criterion)
+        earned, claimed, upper = self._at_starts(bounds, timed)
+        lost, mistakes = loss.estimate(
+            self._sampler, self._own, self._plain, self._played, _LOSS * self._budget
+        )
+        # One better action cannot show what a policy that is stuck loses. V* is then taken to lie
+        # halfway between its return and Q's claim.
+        lost = min(max(lost, (claimed - earned.high) / 2, 0.0), upper - earned.mean)
+        gain = first.gain or 0.0
         peaks = max(periods.values(), key=lambda each: np.abs(each.residuals[0] - gain).max())
-        residuals, errors = peaks.residuals
-        top, span = int(np.abs(residuals - gain).argmax()), bounds.high - bounds.low
+        top = int((sizes := np.abs(peaks.residuals[0] - gain)).argmax())
         q = np.concatenate([each.q for each in periods.values()])
-        bound = bounds.error
-        if not self._criterion.average:
-            bound = min(bound, max(bounds.high - q.min(), q.max() - bounds.low))
-        estimate = max(abs(residuals[top] - gain), abs(claimed - earned.mean))
-        if self._criterion.discounted:
-            estimate = self._likely_error(peaks)
+        bound = math.inf if criterion.average else bounds.on_error(q)
+        estimate = max(float(sizes[top]), abs(claimed - earned.mean))
         return Diagnosis(
             policy_return=earned.mean,
             return_interval=(earned.low, earned.high),
             claimed_value=claimed,
-            policy_loss_estimate=min(
-                max(lost.total, (claimed - earned.high) / 2, 0.0), upper - earned.mean
-            ),
+            policy_loss_estimate=lost,
             upper_bound=upper,
-            mistakes=lost.mistakes,
-            residual=float(abs(residuals[top] - gain)),
-            residual_error=float(errors[top]),
+            mistakes=mistakes,
+            residual=float(sizes[top]),
+            residual_error=float(peaks.residuals[1][top]),
             residual_state=peaks.pairs.states[top].tolist(),
             residual_action=peaks.pairs.actions[top].tolist(),
-            error_estimate=float(min(estimate, bound)),
-            error_bound=float(bound),
-            policy_loss_bound=float(min(2 * bound + self._regret(), span)),
+            error_estimate=min(
+                self._likely_error(peaks) if criterion.discounted else estimate, bound
+            ),
+            error_bound=bound,
+            policy_loss_bound=min(2 * bound + self._regret(), bounds.high - bounds.low),
             coverage=self._coverage(),
-            simulator_steps=sampler.steps,
+            simulator_steps=self._sampler.steps,
             domain=self._source.domain,
         )
 

@@ -28,6 +28,16 @@ class Bounds(NamedTuple):
     low: float
     high: float
 
+    def with_bonuses(self, down: float, up: float, criterion: Horizon) -> "Bounds":
+        """A regulariser adds between these two to each step."""
+        steps = math.inf if criterion.total else 1 if criterion.average else criterion.length
+        low, high = down * steps if down < 0 else 0, up * steps if up > 0 else 0
+        return self._replace(low=self.low + low, high=self.high + high)
+
+    def on_error(self, q: Array) -> float:
+        """Q* lies within the range too, wherever these values of Q lie."""
+        return float(min(self.error, max(self.high - q.min(), q.max() - self.low)))
+
 
 def bounds_of(periods: dict[int | None, Peaks], criterion: Horizon) -> Bounds:
     """From the peaks of some periods. Any other is taken to be like the nearest of them."""

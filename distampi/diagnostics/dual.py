@@ -15,11 +15,11 @@ import numpy as np
 from distampi.assessment.players import playable
 from distampi.batch import Batch
 from distampi.bellman.backups import Greedy
+from distampi.bellman.policy import Policy
 from distampi.bellman.rollouts import Policies, act, in_period, values
 from distampi.data.simulated import Simulated
-from distampi.diagnostics.draws import Sampler
-from distampi.diagnostics.residual import Peaks
-from distampi.spaces import Array, Discrete
+from distampi.diagnostics.draws import Means, Sampler
+from distampi.spaces import Array, Discrete, Domain
 
 #: Without a horizon, paths go on until the rest has this weight, which a bound then covers.
 _REST, _LONGEST = 1e-4, 2000
@@ -32,14 +32,13 @@ class Dual(NamedTuple):
     best: Array
 
 
-def waiting(sampler: Sampler, policy: Policies, periods: dict[int | None, Peaks]) -> int | None:
-    """The one action that was seen to go on, if all others stop."""
-    domain, backup = sampler.source.domain, in_period(policy, 0).backup
+def waiting(domain: Domain, policy: Policy, pairs: Batch, found: Means) -> int | None:
+    """The one action that goes on from any of these pairs, if all others stop."""
     finite = isinstance(domain.actions, Discrete) and domain.actions.n > 1
-    if not (finite and isinstance(backup, Greedy) and (domain.horizon or domain.gamma < 1)):
+    if not (finite and isinstance(policy.backup, Greedy) and (domain.horizon or domain.gamma < 1)):
         return None
-    seen = [each.pairs.actions[each.found.means[:, 2] > 0] for each in periods.values()]
-    return int(going[0]) if len(going := np.unique(np.concatenate(seen))) == 1 else None
+    going = np.unique(pairs.actions[found.means[:, 2] > 0])
+    return int(going[0]) if len(going) == 1 else None
 
 
 class _Waiting(NamedTuple):

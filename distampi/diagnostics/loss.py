@@ -68,7 +68,7 @@ def estimate(
             (int(t), sampler.rng.choice(visited[visited[:, -1] == t, :-1], k * count // _PERIODS))
             for t, k in zip(dates, shares, strict=True)
         ]
-    parts, mistakes = [], []
+    parts, mistakes = [], list[Mistake]()
     for t, states in groups:
         goal, left = in_period(plain, t), (criterion.periods or math.inf) - (t or 0)
         goal = replace(goal, backup=Greedy()) if isinstance(goal.backup, Given) else goal

@@ -73,8 +73,11 @@ class Tensor(np.lib.mixins.NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **_: Any) -> "Tensor":
         if method != "__call__" or ufunc not in _OPERATORS:
             raise SettingsError(f"ONNX has no form of np.{ufunc.__name__} here.")
+        return self._apply(_OPERATORS[ufunc], *inputs)
+
+    def _apply(self, operator: str, *inputs: Any) -> "Tensor":
         cast = (x if isinstance(x, Tensor) else np.asarray(x, np.float64) for x in inputs)
-        return self.graph(_OPERATORS[ufunc], *cast)
+        return self.graph(operator, *cast)
 
     def to(self, dtype: Any) -> "Tensor":
         return self.graph("Cast", self, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
@@ -85,7 +88,7 @@ class Tensor(np.lib.mixins.NDArrayOperatorsMixin):
         return towards_zero - (towards_zero > self).to(float)
 
     def clip(self, low: Any, high: Any) -> "Tensor":
-        return np.minimum(np.maximum(self, low), high)  # type: ignore[return-value]
+        return self._apply("Min", self._apply("Max", self, low), high)
 
     def column(self, axis: int) -> "Tensor":
         """One entry of the last axis, which stays."""

@@ -67,10 +67,8 @@ def model_of(solution: "Solution") -> ModelProto:
         helper.make_node("Identity", [found["q"].reshape(0, *shape).name], [outputs[0].name])
     )
     if "action" in found:
-        box = isinstance(space, Box)
-        outputs.append(
-            _port("action", "n", space.dim) if box else _port("action", "n", kind=TensorProto.INT64)
-        )  # type: ignore[union-attr]
+        whole = _port("action", "n", kind=TensorProto.INT64)
+        outputs.append(_port("action", "n", space.dim) if isinstance(space, Box) else whole)
         graph.nodes.append(helper.make_node("Identity", [found["action"].name], ["action"]))
     model = helper.make_model_gen_version(
         helper.make_graph(graph.nodes, "policy", inputs, outputs),

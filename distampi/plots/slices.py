@@ -79,7 +79,7 @@ class _View:
         if len(visited) and "on paths" in solution.history.to_pydict().get("phase", ()):
             near = [k for k in range(domain.states.dim) if k not in self.box.whole]
             low, high = np.quantile(visited[:, near], [0.005, 0.995], axis=0)
-            margin = np.where(high > low, (high - low) / 4, np.inf)  # Q is a guess further out
+            margin = np.where(high > low, (high - low) / 10, np.inf)  # Q is a guess further out
             self.low[near] = np.maximum(self.low[near], low - margin)
             self.high[near] = np.minimum(self.high[near], high + margin)
 
