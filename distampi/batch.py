@@ -12,6 +12,14 @@ from distampi.spaces import Array
 ABSENT = np.empty(0)
 
 
+def rows_of(columns: Iterable[Array], rows: Array | slice) -> list[Array]:
+    """By a slice, a mask or indices. For narrow arrays, `take` is far faster than indexing."""
+    if isinstance(rows, slice):
+        return [column[rows] if len(column) else column for column in columns]
+    index = np.flatnonzero(rows) if rows.dtype == bool else rows
+    return [column.take(index, axis=0) if len(column) else column for column in columns]
+
+
 class Batch(NamedTuple):
     """A block of samples, one per row. A column that nothing needs is `ABSENT`.
 
@@ -42,7 +50,7 @@ class Batch(NamedTuple):
 
     def at(self, rows: Array | slice) -> "Batch":
         """Some of its rows."""
-        return Batch(*(column[rows] if len(column) else ABSENT for column in self))
+        return Batch(*rows_of(self, rows))
 
     @staticmethod
     def joined(batches: "Iterable[Batch]") -> "Batch":

@@ -93,8 +93,7 @@ def link(rows: Rows, own: slice, habits: Habits, decoder: Decoder) -> Linked:
     batch = Batch(rows.states, rows.actions, rows.rewards, discounts, following).at(own)
     kept: Array | slice = slice(None)
     if (out := (skipped | unfinished)[own]).any():
-        kept = np.flatnonzero(~out)
-        batch = Batch(*(column.take(np.asarray(kept), axis=0) for column in batch[:5]))
+        batch = batch.at(kept := np.flatnonzero(~out))
     starts = rows.states[own].compress((begins & ~skipped & ~unfinished)[own], axis=0)
     return Linked(batch, starts, int(unfinished[own].sum()), kept)
 

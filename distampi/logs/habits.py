@@ -85,8 +85,8 @@ def _autoreset(rows: Rows, following: Array, before: Array, decoder: Decoder) ->
     """A vector environment's reset shows as a jump: in the step that ends, or in a false one."""
     if (stated := decoder.settings.autoreset) is not None or not (flagged := rows.flagged).any():
         return stated or False
-    known = ~np.isnan(rows.rewards + following[:, 0])
-    after = np.flatnonzero((before >= 0) & (flagged & known)[before] & known)[:_ROWS]
+    known = ~(np.isnan(rows.rewards) | np.isnan(following[:, 0]))
+    after = np.flatnonzero((before >= 0) & (flagged & known).take(before) & known)[:_ROWS]
     idle = (rows.rewards == 0) & ~flagged
     unpaid = len(after) > 1 and idle[after].mean() > 0.9
     cut = before[after][~rows.terminated[before[after]]] if len(rows.next_states) else after[:0]

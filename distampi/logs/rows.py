@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from distampi.batch import ABSENT
+from distampi.batch import ABSENT, rows_of
 from distampi.errors import LogError, SettingsError
 from distampi.logs import actions, cells, kept
 from distampi.logs.cells import CellError, first
@@ -60,7 +60,7 @@ class Rows(NamedTuple):
         return np.append((self.places[1:] ^ self.places[:-1]) < PART, False)
 
     def at(self, rows: Array | slice) -> "Rows":
-        return Rows(*(column[rows] if len(column) else ABSENT for column in self))
+        return Rows(*rows_of(self, rows))
 
     @staticmethod
     def join(chunks: Iterable["Rows"]) -> "Rows":

@@ -5,7 +5,7 @@ from math import pi
 
 import numpy as np
 
-from distampi.batch import Batch
+from distampi.batch import Batch, rows_of
 from distampi.data.source import generator
 from distampi.errors import LogError, SettingsError
 from distampi.logs.actions import Seen
@@ -44,18 +44,14 @@ class _Reservoir:
     def _likely(self, columns: list[Array]) -> list[Array]:
         """The keys below this bar number over `size`, by some ten standard deviations."""
         bar = (self.size + 10 * self.size**0.5) / max(self.seen, 1)
-        return _take(columns, np.flatnonzero(columns[0] < bar))
+        return rows_of(columns, columns[0] < bar)
 
     def _joined(self) -> list[Array]:
         return list(map(np.concatenate, zip(*self._held, strict=True)))
 
     def result(self) -> list[Array]:
         keys, *columns = self._joined()
-        return _take(columns, np.argsort(keys)[: self.size])
-
-
-def _take(columns: list[Array], rows: Array) -> list[Array]:
-    return [column.take(rows, axis=0) for column in columns]  # far faster than indexing
+        return rows_of(columns, np.argsort(keys)[: self.size])
 
 
 class _Extent:
