@@ -242,6 +242,17 @@ def test_first_states_are_found_in_any_order(order, marks):
     assert set(log.starts[:, 0]) == set(FULL.state[FULL.step == 0])
 
 
+def test_first_states_are_found_where_whole_numbered_states_recur():
+    rng, states = np.random.default_rng(0), np.zeros((40, 101, 2), int)
+    states[:, 1:] = rng.integers(1, 60, (40, 100, 2))
+    columns = {"action": rng.integers(2, size=4000), "reward": rng.random(4000)}
+    for stem, part in ("state", states[:, :-1]), ("next_state", states[:, 1:]):
+        columns |= {f"{stem}_{k}": part[..., k].ravel() for k in range(2)}
+    assert_array_equal(
+        da.read_transitions(columns, gamma=0.9, terminated=False).starts, np.zeros((40, 2))
+    )
+
+
 def test_rows_that_end_need_no_next_state():
     last = FULL.step == 11
     rows = FULL.assign(next_state=FULL.next_state.mask(last))

@@ -26,11 +26,13 @@ def habits_of(rows: Rows, decoder: Decoder) -> Habits:
     """From all the rows, or from the first of a large log. Raises if they cannot be in order."""
     if decoder.layout.next_state:
         rows = rows._replace(episodes=ABSENT)
-        before, ours = predecessors(rows, False), np.sort(keys(rows.states[: 2**21]))
+        before = predecessors(rows, False)
+        # Only rows that follow no other count, since whole-numbered states recur in any case.
+        ours = np.sort(keys(rows.states[: 2**21].compress(before[: 2**21] < 0, axis=0)))
         loose = np.flatnonzero(np.append(before[1:] < 0, True) & ~rows.flagged)
         wanted = keys(rows.next_states[loose[:: len(loose) // 256 + 1]])
         found = np.count_nonzero(ours[np.searchsorted(ours, wanted) % len(ours)] == wanted)
-        scattered = 4 * found > len(wanted) and np.mean(np.diff(ours) != 0) > 0.4
+        scattered = 4 * found > len(wanted) and np.count_nonzero(np.diff(ours)) > 0.4 * len(ours)
         before = predecessors(rows, True) if scattered else before
         return Habits(
             _autoreset(rows, rows.next_states, before, decoder), scattered=bool(scattered)
