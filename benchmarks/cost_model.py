@@ -1,24 +1,33 @@
-"""Measure the constants of the cost model in docs/scaling.md, check it, and project it."""
+"""Measure the constants of the cost model in docs/scaling.md, check it, and project it.
+
+benchmarks/hosts.sh 7 python benchmarks/cost_model.py    (about 14 GiB of memory)
+"""
 
 import math
 import time
 from typing import NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 from falkon_ratio import setting
 from harness import table
+from hosts import ADDRESS, Hosts, available
+from ray import cloudpickle
+from ray.actor import ActorMethod
 
 import distampi as da
 from distampi.batch import Batch
-from distampi.data.simulated import Simulated, block_size
+from distampi.data.simulated import SLOW, Simulated, block_size
 from distampi.data.source import Fixed
-from distampi.runtime.pool import Pooled, open_pool
+from distampi.runtime.pool import Pooled
+from distampi.runtime.ray import crew
 from distampi.runtime.ray.connection import connected
 from distampi.runtime.ray.pool import FAN_IN, HEAD_FAN_IN
+from distampi.runtime.starting import open_pool
 
 # Assumed, because one machine cannot measure them: 10 Gbit/s, and the size of a node.
 BYTES_PER_SECOND, CORES = 1.25e9, 32
-PROJECTED_N = 10**9
+HOST_CPUS, SLOW_STEP = 8, 150e-6
 
 
 class Constants(NamedTuple):
@@ -26,26 +35,30 @@ class Constants(NamedTuple):
     sweep: float
     head: float
     call: float
+    #: A round trip, for each core that an actor feeds.
     trip: float
     request_bytes: int
     total_bytes: int
 
 
+def tree(actors):
+    """Its levels, its calls, and the totals that reach the head."""
+    levels, calls = 0, 0
+    while actors > HEAD_FAN_IN:
+        actors = math.ceil(actors / FAN_IN)
+        levels, calls = levels + 1, calls + actors
+    return levels, calls, actors
+
+
 def terms(c, n, passes, nodes, actors, cores):
     """The seconds of one iteration, by cause."""
-    blocks = -(-n // block_size(n))
+    blocks = -(-n // block_size(n, c.simulate > SLOW))
     rows = math.ceil(blocks / cores) * n / blocks  # of the busiest core
-    calls = passes + 1 + 2 * math.log(max(1, blocks / cores))
-    levels, totals, combined = 0, actors, 0
-    while totals > HEAD_FAN_IN:
-        above = math.ceil(totals / FAN_IN)
-        totals = max(above, nodes) if totals > nodes else above
-        levels, combined = levels + 1, combined + totals
-    broadcast = (passes + 1) * c.request_bytes * (nodes if nodes > 1 else 0)
+    calls, (levels, combined, _) = passes + 1 + 2 * math.log(max(1, blocks / cores)), tree(actors)
     return {
         "workers": rows * (c.simulate + passes * c.sweep),
-        "calls": c.call * (actors * calls + passes * combined) + passes * c.trip,
-        "broadcast": broadcast / BYTES_PER_SECOND,
+        "calls": c.call * (actors * calls + passes * combined) + passes * c.trip * cores / actors,
+        "broadcast": (passes + 1) * c.request_bytes * nodes / BYTES_PER_SECOND,
         "tree": passes * levels * (c.trip + FAN_IN * c.total_bytes / BYTES_PER_SECOND),
         "solver": passes * c.head,
     }
@@ -56,31 +69,52 @@ def steady(solution, column):
     return float(np.mean(solution.history[column].to_pylist()[1:]))
 
 
-def measure(problem, method):
-    """The costs of computing come from one thread without Ray, and Ray's from empty sums."""
-    from ray import cloudpickle
-
-    alone = da.solve(problem, method, cluster=da.Local(threads=1))
-    passes, q = steady(alone, "passes"), alone.policy.q
+def traffic(hosts, problem, q, workers, repeats=100):
+    """The nodes and actors, and for an empty pass the head's calls, bytes, CPU and wall time."""
 
     def empty(batches, q):
         return np.zeros_like(q.weights)
 
-    with open_pool(da.Ray(workers=2), Simulated(problem)) as pool:
-        samples, repeats = Pooled(pool, Fixed(Batch(np.zeros((512, 1)), np.zeros(512)))), 200
-        samples.sum(empty, q)
-        wall, busy = time.perf_counter(), time.process_time()
-        for _ in range(repeats):
-            samples.sum(empty, q)
-        wall, busy = time.perf_counter() - wall, time.process_time() - busy
+    def counted(*args, **options):
+        calls.append(1)
+        return call(*args, **options)
+
+    def clocks():
+        return np.array([len(calls), hosts.bytes_at_head(), time.process_time(), time.time()])
+
+    calls, call, rows = [], ActorMethod._remote, 4 * 256 * workers
+    with open_pool(da.Ray(workers=workers), Simulated(problem)) as pool:
+        draw = Fixed(Batch(np.zeros((rows, 1)), np.zeros(rows)), 4 * workers)
+        (samples := Pooled(pool, draw, keep=True)).sum(empty, q)
+        with patch.object(ActorMethod, "_remote", counted):
+            before = clocks()
+            for _ in range(repeats):
+                samples.sum(empty, q)
+            spent = (clocks() - before) / repeats
+        members = pool.crew.members
+        return len({member.badge.node for member in members}), len(members), *spent
+
+
+def measure(hosts, problem, method):
+    """The costs of computing come from one thread without Ray, and Ray's from empty sums."""
+    alone = da.solve(problem, method, cluster=da.Local(threads=1))
+    passes, q = steady(alone, "passes"), alone.policy.q
+    sizes, found = (len(cloudpickle.dumps(q)), q.weights.nbytes), {}
+    row = table("workers", "hosts", "actors", "calls", "model's", "kB", "model's", "CPU, ms")
+    for workers in 2, HOST_CPUS, 3 * HOST_CPUS, len(hosts.workers) * HOST_CPUS:
+        nodes, actors, calls, moved, cpu, _ = found[workers] = traffic(hosts, problem, q, workers)
+        (_, combined, last), each = tree(actors), (nodes, actors)
+        modelled = (nodes * sizes[0] + last * sizes[1]) / 1e3
+        row(
+            workers, *each, calls, actors + combined, round(moved / 1e3), round(modelled), 1e3 * cpu
+        )
     constants = Constants(
-        simulate=steady(alone, "simulate_seconds") / method.n,
-        sweep=steady(alone, "pass_seconds") / (passes * method.n),
-        head=steady(alone, "head_seconds") / passes,
-        call=busy / (2 * repeats),
-        trip=wall / repeats,
-        request_bytes=len(cloudpickle.dumps(q)),
-        total_bytes=q.weights.nbytes,
+        steady(alone, "simulate_seconds") / method.n,
+        steady(alone, "pass_seconds") / (passes * method.n),
+        steady(alone, "head_seconds") / passes,
+        cpu / calls,
+        found[HOST_CPUS][-1] / HOST_CPUS,
+        *sizes,
     )
     return constants, passes
 
@@ -90,35 +124,31 @@ def check(c, problem, method):
     for n, actors in ((50_000, 2), (200_000, 1), (200_000, 2), (1_000_000, 2)):
         solution = da.solve(problem, method.replace(n=n), cluster=da.Ray(workers=actors))
         passes, measured = steady(solution, "passes"), steady(solution, "seconds")
-        predicted = sum(terms(c, n, passes, 1, actors, actors).values())
+        predicted = sum(terms(c, n, passes, actors, actors, actors).values())
         row(f"{n:,}", actors, passes, predicted, measured, measured / predicted)
 
 
 def project(c, passes):
-    names = list(terms(c, PROJECTED_N, passes, 1, 1, 1))
-    seconds = [f"{name}, s" for name in (*names, "iteration")]
-    row = table("nodes", "`cpus`", *seconds, "cores busy", "largest term")
-    for cpus in (1, CORES):
-        for nodes in (10, 100, 1000):
-            parts = terms(c, PROJECTED_N, passes, nodes, nodes * CORES // cpus, nodes * CORES)
-            total = sum(parts.values())
-            busy = f"{parts['workers'] / total:.0%}"
-            row(f"{nodes:,}", cpus, *parts.values(), total, busy, max(parts, key=parts.get))
+    seconds = [f"{name}, s" for name in terms(c, 10**9, passes, 1, 1, 1)]
+    row = table("s, µs", "n", "nodes", *seconds, "cores busy")
+    for step, power in (c.simulate, 10), (SLOW_STEP, 9), (SLOW_STEP, 10):
+        for nodes in 100, 1000:
+            parts = terms(c._replace(simulate=step), 10**power, passes, nodes, nodes, nodes * CORES)
+            busy = f"{parts['workers'] / sum(parts.values()):.0%}"
+            row(1e6 * step, f"10^{power}", f"{nodes:,}", *parts.values(), busy)
 
 
 def main():
-    problem, method = setting(4)
-    method = method.replace(iterations=5)
-    da.solve(problem, method.replace(n=20_000, iterations=2))
-    with connected(da.Ray(workers=2)):
-        c, passes = measure(problem, method)
-        print("Constants, measured:")
+    crew.GRACE_SECONDS = 600.0  # on a few cores they start slowly, and all must take part
+    problem, method = setting(4, iterations=5)
+    da.solve(problem, method.replace(n=20_000, iterations=2), cluster=da.Local())
+    (hosts := Hosts(available(), HOST_CPUS)).start()
+    with connected(da.Ray(address=ADDRESS)):
+        c, passes = measure(hosts, problem, method)
         names = "s, µs", "w, µs", "h, ms", "c, ms", "r, ms", "B, kB", "V, kB", "P"
-        scales = 1e6, 1e6, 1e3, 1e3, 1e3, 1e-3, 1e-3
-        table(*names)(*np.multiply(c, scales), passes)
-        print("\nThe model against measured iterations:")
+        table(*names)(*np.multiply(c, (1e6, 1e6, 1e3, 1e3, 1e3, 1e-3, 1e-3)), passes)
         check(c, problem, method)
-    print(f"\nProjected, not measured: n = {PROJECTED_N:,} on nodes of {CORES} cores.")
+    print(f"\nProjected, not measured: nodes of {CORES} cores.")
     project(c, passes)
 
 

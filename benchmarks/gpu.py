@@ -25,7 +25,8 @@ from distampi.rkhs.actions import OneHot
 from distampi.rkhs.features import KernelFeatures
 from distampi.rkhs.function import QFunction
 from distampi.rkhs.preconditioner import FLOAT32_FLOOR
-from distampi.runtime.pool import Pooled, open_pool
+from distampi.runtime.pool import Pooled
+from distampi.runtime.starting import open_pool
 
 ROOT = Path(__file__).parents[1]
 PROBLEM, RIDGE, ITERATIONS = da.problems.Manufactured(dim=8), 1e-7, 3

@@ -10,9 +10,9 @@ from harness import table, test_states
 
 import distampi as da
 from distampi.data.simulated import Simulated
-from distampi.runtime.pool import open_pool
 from distampi.runtime.ray.connection import connected
 from distampi.runtime.ray.pool import RayPool
+from distampi.runtime.starting import open_pool
 
 CLUSTER = da.Ray(workers=2)
 #: The iteration, counted from 0, in which the actor dies.

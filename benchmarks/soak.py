@@ -1,8 +1,10 @@
-"""Long checks on a cluster of several nodes on this machine. Each compares with a calm run.
+"""Long checks on several nodes or hosts on this machine. Each compares with a calm run.
 
     python benchmarks/soak.py actors     50 actors killed at random moments
     python benchmarks/soak.py drivers    50 drivers killed, some inside a checkpoint's write
-    python benchmarks/soak.py wide       32 actors on 4 nodes (about 8 GiB of memory)
+    python benchmarks/soak.py wide       32 workers on 4 nodes (about 8 GiB of memory)
+    benchmarks/hosts.sh 4 python benchmarks/soak.py hosts
+                                         50 hosts cut off, frozen, throttled or killed
 
 The seed fixes the victims and the delays. Where a kill lands also depends on the machine.
 """
@@ -17,6 +19,7 @@ import signal
 import sys
 import tempfile
 import threading
+import time
 import warnings
 from collections import Counter
 from contextlib import contextmanager, suppress
@@ -24,6 +27,7 @@ from pathlib import Path
 
 import numpy as np
 from harness import table, test_states
+from hosts import ADDRESS, Hosts, available
 
 import distampi as da
 from distampi.data.folder import Folder
@@ -45,6 +49,7 @@ METHODS = {
 }
 #: One block left out or counted twice moves Q by about a thousand times this.
 TOLERANCE = 1e-5
+TIMEOUT = 20.0
 
 
 @contextmanager
@@ -170,11 +175,46 @@ def wide(*_):
     with nodes(4, 8):
         solution = da.solve(PROBLEM, method, cluster=da.Ray(workers=32, wait=600))
     fewest = min(solution.history["threads"].to_pylist())
-    table("nodes", "actors", "gap")(4, fewest, gap(solution, method, 0))
+    table("nodes", "workers", "gap")(4, fewest, gap(solution, method, 0))
+
+
+def hosts(kills, rng):
+    """One host at a time fails, briefly or, one time in five, for longer than Ray waits."""
+    from distampi.runtime.ray.connection import connected
+
+    (cluster := Hosts(available(), 1)).start()
+    faults, done = (cluster.cut_off, cluster.frozen, cluster.throttled, cluster.killed), Counter()
+
+    def trouble():
+        for fault in itertools.islice(itertools.cycle(faults), kills):
+            solving.wait()
+            time.sleep(rng.uniform(0, 1))
+            with fault(rng.choice(cluster.workers)):
+                time.sleep(40 if done.total() % 5 == 4 else rng.uniform(0.5, 6))
+            cluster.start()
+            done[fault.__name__] += 1
+
+    def note(solution):
+        solving.set()
+
+    solving, lost, gaps, longest = threading.Event(), 0, [], 0.0
+    (troubling := threading.Thread(target=trouble, daemon=True)).start()
+    with connected(settings := da.Ray(address=ADDRESS, timeout=TIMEOUT)):
+        for seed, name in itertools.takewhile(lambda _: troubling.is_alive(), runs()):
+            method = METHODS[name].replace(iterations=6 * METHODS[name].iterations)
+            solution = da.solve(PROBLEM, method, seed=seed, cluster=settings, callback=note)
+            solving.clear()
+            lost += sum(solution.history["recoveries"].to_pylist())
+            longest = max(longest, *solution.history["seconds"].to_pylist())
+            gaps.append(gap(solution, method, seed))
+    if done.total() < kills:
+        sys.exit(f"FAILED: only {done.total()} faults could be made")
+    row = table(*done, "runs", "workers lost", "largest gap", "longest iteration, s")
+    row(*done.values(), len(gaps), lost, max(gaps), longest)
 
 
 def main():
-    checks = {"actors": actors, "drivers": drivers, "wide": wide}
+    checks = {"actors": actors, "drivers": drivers, "wide": wide, "hosts": hosts}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )

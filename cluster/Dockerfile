@@ -26,4 +26,6 @@ COPY --chown=ray configs configs
 
 # The image holds no token: give RAY_AUTH_TOKEN to the container when it starts.
 ENV RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 NUMBA_CACHE_DIR=/home/ray/.cache/numba
+# Where Kubernetes puts the GPU's driver on some clouds.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 CMD ["distampi", "--help"]

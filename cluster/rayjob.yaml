@@ -1,6 +1,6 @@
 # A run on Kubernetes, with KubeRay 1.7:  kubectl apply -f cluster/rayjob.yaml
-# Change the image (built from cluster/Dockerfile), the config and the bucket. The head's service
-# account must be allowed to write to the bucket.
+# Change the image (built from cluster/Dockerfile), the config and the bucket. The service account
+# must be allowed to use the bucket: workers read logs and write rollouts there.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -19,6 +19,7 @@ spec:
         num-cpus: "0"  # the head's cores are for the coordinator
       template:
         spec:
+          serviceAccountName: &account distampi
           containers:
             - name: head
               image: &image registry.example.com/distampi:0.4.0
@@ -33,6 +34,7 @@ spec:
         rayStartParams: {}
         template:
           spec:
+            serviceAccountName: *account
             containers:
               - name: worker
                 image: *image

@@ -7,8 +7,8 @@
 #SBATCH --job-name=distampi
 #SBATCH --nodes=4
 #SBATCH --ntasks-per-node=1
-#SBATCH --cpus-per-task=16
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --time=10:00:00
 #SBATCH --requeue
 #SBATCH --no-kill
@@ -29,10 +29,10 @@ export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
 # This script runs on the first node, which becomes the head.
 port=${DISTAMPI_PORT:-6379}
 address=$SLURMD_NODENAME:$port
-cpus=$SLURM_CPUS_PER_TASK  # Ray would count the node's cores, not the job's
 
 trap 'kill $(jobs -p) 2>/dev/null || true; wait' EXIT
-ray start --head --block --port="$port" --num-cpus="$cpus" --include-dashboard=false &
+# Each node offers the CPUs that the job holds there. Ray would count the machine's.
+ray start --head --block --port="$port" --num-cpus="$SLURM_CPUS_ON_NODE" --include-dashboard=false &
 head=$!
 
 deadline=$((SECONDS + 300))
@@ -46,9 +46,9 @@ done
 
 # The run starts at once, and takes the other nodes on as they join. It outlives any of them.
 if ((others = SLURM_JOB_NUM_NODES - 1)); then
-  srun --nodes="$others" --ntasks="$others" --exclude="$SLURMD_NODENAME" --cpus-per-task="$cpus" \
+  srun --nodes="$others" --ntasks="$others" --exclude="$SLURMD_NODENAME" --cpu-bind=none \
     --export=ALL --no-kill --kill-on-bad-exit=0 --wait=0 \
-    ray start --block --address="$address" --num-cpus="$cpus" &
+    sh -c 'exec ray start --block --address="$0" --num-cpus="$SLURM_CPUS_ON_NODE"' "$address" &
 fi
 
 distampi solve --address="$address" --out="$out" "$@" -- "$config"

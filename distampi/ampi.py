@@ -22,7 +22,8 @@ from distampi.method import AMPI
 from distampi.progress import Report, showing
 from distampi.rkhs.devices import Device
 from distampi.runtime.clusters import Local, Ray
-from distampi.runtime.pool import Ledger, head_device, open_pool
+from distampi.runtime.pool import Ledger
+from distampi.runtime.starting import head_device, open_pool
 from distampi.schemes import resuming
 from distampi.schemes.base import Run, Scheme
 from distampi.solution import Solution, Status, assemble
@@ -103,6 +104,7 @@ def solve(
                     return _announced(
                         restore(stored, rows, data.feasible, reference, here, data.hints)
                     )
+        method = preflight.with_blocks(data, method, stored)
         report = exits.enter_context(showing(progress))
         pool = exits.enter_context(open_pool(cluster, data, [source, *method.functions()], device))
         run = Run(method, data, pool, seed, folder if keep_rollouts else None, time_left)

@@ -138,9 +138,9 @@ class Config(Spec):
         """The file's device, or the command line's."""
         return self.device if device is None else named(device)
 
-    def cluster_with(self, workers: int | None, address: str | None) -> Cluster | None:
-        """The file's cluster, changed by the command line. Either option means Ray."""
-        given = {k: v for k, v in {"workers": workers, "address": address}.items() if v is not None}
+    def cluster_with(self, **options: Any) -> Cluster | None:
+        """The file's cluster, changed by the command line. Any option that is set means Ray."""
+        given = {name: value for name, value in options.items() if value is not None}
         if not given:
             return self.cluster
         return (self.cluster if isinstance(self.cluster, Ray) else Ray()).replace(**given)

@@ -57,6 +57,8 @@ class AMPI(Spec):
         Q₀: a number, a `Solution`, or a function like `Solution.q`.
     quasi_random
         Whether a simulator's states and noise are spread evenly. They are, unless it is False.
+    small_blocks
+        Whether samples come in many small blocks. Left out, they do if the simulator is slow.
     literal
         Run the paper's algorithm as printed, with no offset, weights, limits, averaging,
         stages or checks.
@@ -73,6 +75,7 @@ class AMPI(Spec):
     ridge: PositiveFloat | PaperRidge | None = None
     initial_q: Annotated[float | Function | None, BeforeValidator(_q_of)] = None
     quasi_random: bool | None = None
+    small_blocks: bool | None = None
     literal: bool = False
 
     @model_validator(mode="after")

@@ -62,6 +62,17 @@ def admit(given: Any, method: AMPI, seed: int, device: devices.Device) -> tuple[
     return source, method
 
 
+def with_blocks(source: Source, method: AMPI, stored: dict[str, Any] | None) -> AMPI:
+    """Settle the blocks' size: as given, as a resumed run had it, or by the simulator's pace."""
+    if not isinstance(source, Simulated):
+        return method
+    if method.small_blocks is not None:
+        source.small_blocks = method.small_blocks
+    elif stored:
+        source.small_blocks = bool(stored["settings"].get("small_blocks"))
+    return method.replace(small_blocks=True) if source.small_blocks else method
+
+
 def _source(given: Any) -> Source:
     if isinstance(given, Transitions):
         return Logged(given.rescaled)

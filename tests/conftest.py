@@ -30,7 +30,6 @@ def pytest_configure(config):
         AWS_EC2_METADATA_DISABLED="true",
         HOME=str(home),
         PYTHONUSERBASE=site.getuserbase(),
-        RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
         RAY_TMPDIR=str(home),
         RAY_USAGE_STATS_ENABLED="0",

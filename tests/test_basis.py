@@ -11,7 +11,8 @@ from distampi.rkhs import devices
 from distampi.rkhs.actions import OneHot
 from distampi.rkhs.features import KernelFeatures, Mix
 from distampi.rkhs.nystrom import NystromBasis
-from distampi.runtime.pool import Pooled, open_pool
+from distampi.runtime.pool import Pooled
+from distampi.runtime.starting import open_pool
 from distampi.tuning import building, rules
 from test_cuda_device import needs_gpu
 

@@ -19,7 +19,7 @@ SMALL = '[problem]\nkind = "replacement"\n\n[method]\nn = 2000\niterations = 3\n
 
 @pytest.fixture(autouse=True)
 def in_this_process(monkeypatch):
-    monkeypatch.setattr("distampi.runtime.pool.default_cluster", da.Local)
+    monkeypatch.setattr("distampi.runtime.starting.default_cluster", da.Local)
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     monkeypatch.setattr(sys, "path", sys.path.copy())
 
@@ -138,7 +138,7 @@ def test_a_users_simulator_is_found_beside_its_config(tmp_path, monkeypatch):
 
 def test_the_command_line_overrides_the_files_cluster():
     config = Config(problem=da.problems.Replacement(), method=da.AMPI(n=9))
-    assert config.cluster_with(None, None) is None
-    assert config.cluster_with(2, None) == da.Ray(workers=2)
+    assert config.cluster_with(workers=None) is None
+    assert config.cluster_with(workers=2, wait=5) == da.Ray(workers=2, wait=5)
     config = config.replace(cluster=da.Ray(workers=8, cpus=4))
-    assert config.cluster_with(2, None) == da.Ray(workers=2, cpus=4)
+    assert config.cluster_with(workers=2) == da.Ray(workers=2, cpus=4)

@@ -35,6 +35,8 @@ def test_the_launchers_file_meets_rays_schema():
     config = yaml.safe_load(text("launcher.yaml"))
     validate_config({"cluster_synced_files": []} | config)  # `ray up` fills this in
     assert config["auth_mode"] == "token"
+    head, worker = (kind["node_config"] for kind in config["available_node_types"].values())
+    assert all(head[key] == worker[key] for key in ("ImageId", "IamInstanceProfile"))
 
 
 def test_the_rayjob_has_a_token_and_resumes_from_lasting_storage():
@@ -46,7 +48,8 @@ def test_the_rayjob_has_a_token_and_resumes_from_lasting_storage():
     assert "://" in options["out"]
     assert Config.read(ROOT / options["config"]).method.n
     groups = [cluster["headGroupSpec"], *cluster["workerGroupSpecs"]]
-    assert len({group["template"]["spec"]["containers"][0]["image"] for group in groups}) == 1
+    pods = [group["template"]["spec"] for group in groups]
+    assert len({(pod["containers"][0]["image"], pod["serviceAccountName"]) for pod in pods}) == 1
 
 
 def test_the_files_agree_on_a_ray_that_distampi_supports():
@@ -95,7 +98,7 @@ def sbatch(tmp_path):
 
     def run(head):
         variables = environment(
-            HEAD=head, SLURMD_NODENAME="node1", SLURM_JOB_NUM_NODES="3", SLURM_CPUS_PER_TASK="4"
+            HEAD=head, SLURMD_NODENAME="node1", SLURM_JOB_NUM_NODES="3", SLURM_CPUS_ON_NODE="4"
         )
         variables["PATH"] = f"{tmp_path}:{variables['PATH']}"
         words = [ROOT / "cluster" / "slurm.sh", "-my config.toml", "/runs/$x y", "--workers=9"]
@@ -111,7 +114,8 @@ def test_the_slurm_script_shares_one_secret_token_and_returns_the_runs_status(sb
     (token,) = {call["token"] for call in calls.values()}
     assert len(token) == 64
     assert token not in done.stdout + done.stderr + str([c["words"] for c in calls.values()])
-    assert {"--nodes=2", "--address=node1:6379", "--num-cpus=4"} <= set(calls["srun"]["words"])
+    assert {"--nodes=2", "node1:6379"} <= set(calls["srun"]["words"])
+    assert "--num-cpus=4" in calls["ray"]["words"]
     options = solve_options(calls["distampi"]["words"])
     assert (str(options["config"]), options["out"]) == ("-my config.toml", "/runs/$x y")
     assert (options["address"], options["workers"]) == ("node1:6379", 9)

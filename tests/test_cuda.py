@@ -18,8 +18,8 @@ from distampi.data.simulated import Simulated
 from distampi.rkhs import devices
 from distampi.rkhs.cuda import tiles
 from distampi.rkhs.kernels import CLOSED_FORMS
-from distampi.runtime.pool import open_pool
 from distampi.runtime.ray.jobs import entrypoint
+from distampi.runtime.starting import open_pool
 from faults import started
 from test_cuda_device import PROBLEM, SIMULATED, has_gpu, small
 
@@ -122,7 +122,9 @@ def test_a_device_that_would_compute_nothing_is_refused(settings, device, messag
 
 
 def test_a_job_gets_the_device():
-    assert entrypoint(Path("a.toml"), {}, "/run", None, "cuda").endswith("--out=/run --device=cuda")
+    assert entrypoint(Path("a.toml"), {}, "/run", device="cuda").endswith(
+        "--out=/run --device=cuda"
+    )
 
 
 @pytest.mark.ray

@@ -16,7 +16,8 @@ from distampi.rkhs.actions import ActionKernel, OneHot
 from distampi.rkhs.features import KernelFeatures, Mix
 from distampi.rkhs.function import QFunction
 from distampi.rkhs.preconditioner import Preconditioner
-from distampi.runtime.pool import Pooled, open_pool
+from distampi.runtime.pool import Pooled
+from distampi.runtime.starting import open_pool
 from toys import KERNELS
 
 SIMULATED = os.environ.get("NUMBA_ENABLE_CUDASIM") == "1"

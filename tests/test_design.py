@@ -13,7 +13,8 @@ from distampi.data.simulated import Simulated
 from distampi.data.source import Fixed, Labelling
 from distampi.rkhs.function import blend
 from distampi.rkhs.regions import partition
-from distampi.runtime.pool import Pooled, open_pool
+from distampi.runtime.pool import Pooled
+from distampi.runtime.starting import open_pool
 from distampi.tuning import building, rules
 from toys import LINE, UNIT, Bandit, Drift, literal, log_of, probes, solve
 

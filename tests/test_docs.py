@@ -32,7 +32,7 @@ RUN = {
 def run(tmp_path, monkeypatch):
     """Runs a page's Python blocks as one script in an empty folder, and returns its variables."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("distampi.runtime.pool.default_cluster", da.Local)
+    monkeypatch.setattr("distampi.runtime.starting.default_cluster", da.Local)
 
     def run(page):
         script = {"__name__": __name__}

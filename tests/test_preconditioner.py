@@ -11,7 +11,8 @@ from distampi.data.source import Fixed
 from distampi.rkhs.actions import ActionKernel, OneHot
 from distampi.rkhs.features import KernelFeatures
 from distampi.rkhs.preconditioner import Preconditioner
-from distampi.runtime.pool import Pooled, open_pool
+from distampi.runtime.pool import Pooled
+from distampi.runtime.starting import open_pool
 from distampi.tuning import building
 
 RIDGE, KERNEL = 1e-4, da.Matern(nu=1.5, lengthscale=0.4)

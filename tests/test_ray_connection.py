@@ -63,17 +63,20 @@ def test_a_private_ray_brings_its_own_settings(monkeypatch, tmp_path):
 
     def init(*_, **__):
         seen.update(os.environ, multi_node=connection.ray_constants.ENABLE_RAY_CLUSTER)
+        seen["uv"] = connection.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV
         seen["files"] = os.listdir(Path.home())
 
     for name in ("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "RAY_USAGE_STATS_ENABLED"):
         monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("RAY_TMPDIR", f"/tmp/{'long' * 13}")
     monkeypatch.setattr(connection.ray_constants, "ENABLE_RAY_CLUSTER", True)
     monkeypatch.setattr(connection.ray, "init", init)
     outside = dict(os.environ)
     with connection.connected(da.Ray(address="local")):
         assert dict(os.environ) == outside
-    assert seen["multi_node"] is False
+    assert seen["multi_node"] is seen["uv"] is False
+    assert seen["RAY_TMPDIR"] == "/tmp"
     assert seen["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == seen["RAY_USAGE_STATS_ENABLED"] == "0"
     assert "ray_bootstrap_config.yaml" in seen["files"]
     assert not (tmp_path / "ray_bootstrap_config.yaml").exists()

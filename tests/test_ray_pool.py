@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+import traceback
 from unittest.mock import Mock
 
 import numpy as np
@@ -14,7 +15,8 @@ import distampi as da
 from distampi.batch import Batch
 from distampi.data.simulated import Simulated
 from distampi.data.source import Fixed
-from distampi.runtime.pool import Pooled, open_pool, same_workers
+from distampi.runtime.pool import Pooled
+from distampi.runtime.starting import open_pool, same_workers
 from faults import METHOD, assert_calm, eventually, gone, running
 
 BLOCKS = 24
@@ -104,7 +106,7 @@ def test_a_users_exception_arrives_with_its_traceback_and_is_not_retried(ray_clu
         for kind in ("plain", "cannot be unpickled", "cannot be pickled"):
             with pytest.raises(Exception, match="the tank is empty") as caught:
                 Pooled(pool, NUMBERED).sum(fail, kind, tmp_path / kind)
-            assert "in fail" in str(caught.value)
+            assert "in fail" in "".join(traceback.format_exception_only(caught.value))
             assert isinstance(caught.value, ZeroDivisionError) == (kind == "plain")
             assert (tmp_path / kind).read_text() == "."
         assert pool.recoveries == 0

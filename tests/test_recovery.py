@@ -119,6 +119,7 @@ def test_an_actor_frozen_and_thawed(nodes, tmp_path, monkeypatch):
 
     def freeze():  # the limits shrink only now, when the workers have loaded their loops
         monkeypatch.setattr(schedule, "OVERDUE_SECONDS", 5.0)
+        monkeypatch.setattr(schedule, "LATE_SECONDS", 600.0)
         problem.arm(signal.SIGSTOP)
 
     def thaw(self, member, reason):
@@ -136,6 +137,24 @@ def test_an_actor_frozen_and_thawed(nodes, tmp_path, monkeypatch):
     assert reasons == ["it stopped answering"]
     assert_calm(solution)
     eventually(lambda: gone(problem.victim()))
+
+
+def test_a_straggler_is_relieved_and_taken_back_without_counting_twice(
+    nodes, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("distampi.runtime.ray.crew.GRACE_SECONDS", 120.0)
+    problem, method = Trapped(tmp_path), METHOD.replace(iterations=30)
+
+    def meddle(solution):
+        if solution.history.num_rows == 1:
+            problem.arm(signal.SIGSTOP)
+        elif solution.history.num_rows == 3:
+            os.kill(problem.victim(), signal.SIGCONT)
+
+    solution = da.solve(problem, method, callback=meddle)
+    threads = solution.history["threads"].to_pylist()
+    assert (threads[2], threads[-1], sum(recoveries(solution))) == (1, 2, 0)
+    assert_calm(solution, method)
 
 
 def test_a_node_removed_and_another_joining(nodes, mid_fit):

@@ -7,6 +7,7 @@ import math
 import os
 import re
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -297,6 +298,17 @@ def test_on_ray_packed_and_spread_runs_give_the_local_answers(ray_cluster, monke
     local = da.sweep(*arguments, cluster=da.Local(), **options)
     assert table["sup_error"].to_pylist() == pytest.approx(local["sup_error"].to_pylist(), rel=0.01)
     assert table["used_threads"].to_pylist() == [1] * 6 + [2]
+
+
+def test_on_ray_a_run_that_is_killed_for_memory_is_tried_three_times(ray_cluster, monkeypatch):
+    from distampi.runtime.ray import packing
+
+    error = ray_cluster.exceptions.OutOfMemoryError("the node is running low on memory")
+    with packing.packer(da.Ray(), (), "cpu") as packer:
+        monkeypatch.setattr(packing.ray, "get", get := Mock(side_effect=error))
+        assert list(packer.map(lambda *_: 0, [(0,)])) == [(0, error)]
+        monkeypatch.undo()
+    assert get.call_count == 3
 
 
 def test_on_ray_a_run_that_kills_its_worker_is_a_row(ray_cluster):

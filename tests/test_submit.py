@@ -291,7 +291,7 @@ def test_a_config_with_a_study_table_runs_a_study():
     from distampi.runtime.ray.jobs import entrypoint
 
     config = Path("my study.toml")
-    assert shlex.split(entrypoint(config, {"study": {}}, "s3://b/r?a=1&b=2", 4))[3:] == [
+    assert shlex.split(entrypoint(config, {"study": {}}, "s3://b/r?a=1&b=2", workers=4))[3:] == [
         "study",
         "./my study.toml",
         "--out=s3://b/r?a=1&b=2",

@@ -77,17 +77,20 @@ def from_log(source: Logged, policy: Any, method: AMPI, starts: Any, **how: Any)
         residuals = targets - fitted.q(own(rows.states), rows.actions)
         visits, first = course.visits[first : first + rows.n], first + rows.n
         terms.append(visits * residuals)
-        seen.append(targets[visits > 0])
+        seen.append(targets)
         claims.append(fitted.value(starts))
     assert course
     values, corrections = np.mean(claims, axis=0), np.concatenate(terms)
     variance = corrections @ corrections + sampled * values.var() / len(values)
+    if learnt:  # the folds' policies are not quite this one: a jackknife says by how much
+        variance += (FOLDS - 1) * np.mean(claims, axis=1).var()
     down, up = _reach(solution, own(paths.places), course.guesses)
     covered = 1 - float(course.guesses.sum() / (course.guesses.sum() + course.visits.sum()))
     value = float(values.mean() + corrections.sum())
-    # The log may lack a rare turn of events. So one more episode counts, as bad or as good as any.
+    # The log may lack a rare turn of events. So two more episodes count, as bad or as good as any
+    # of its rows (as in Agresti and Coull 1998).
     episodes = course.visits.sum() / (course.visits @ course.visits or 1)
-    share = 1 / (1 + (min(episodes, len(values)) if sampled else episodes))
+    share = 2 / (2 + (min(episodes, len(values)) if sampled else episodes))
     turns = np.concatenate([[value], values, *seen]) - value
     down, up = down - share * float(turns.min()), up + share * float(turns.max())
     return Estimate(value, math.sqrt(variance), down, up, covered, solution)

@@ -16,7 +16,8 @@ from distampi.data.simulated import Simulated
 from distampi.errors import ProblemError, SettingsError
 from distampi.method import AMPI
 from distampi.runtime.clusters import Local, Ray
-from distampi.runtime.pool import Pool, Pooled, open_pool
+from distampi.runtime.pool import Pool, Pooled
+from distampi.runtime.starting import open_pool
 from distampi.solution import Solution
 from distampi.spaces import Array, Box, Domain
 from distampi.tuning.building import zero_q
@@ -104,7 +105,16 @@ def play(
         _REST, AVERAGED if criterion.average else LONGEST if criterion.total else 10**9
     )
     length = min(steps or whole, criterion.periods or 10**9)
-    draw = Episodes(seed, episodes, policy, length, 0, compared=compared, bonuses=False)
+    draw = Episodes(
+        seed,
+        episodes,
+        policy,
+        length,
+        0,
+        compared=compared,
+        bonuses=False,
+        small=source.blocks_for(episodes),
+    )
     played = gather(Pooled(pool, draw))
     if criterion.total and not steps and played.left.any():
         raise unending(source, float(played.left.mean()))

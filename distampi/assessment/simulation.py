@@ -1,6 +1,7 @@
 """A policy's episodes as a table."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -56,7 +57,7 @@ def simulate(
         length = min(require_count("steps", steps, 1), criterion.periods or steps)
     draw = Steps(seed, count, played, length, _starts(starts, domain))
     with playing(source, [played], cluster) as pool:
-        _check_size(draw, source, pool)
+        _check_size(draw := replace(draw, small=source.blocks_for(count)), source, pool)
         blocks = blocks_of(Pooled(pool, draw))
     table = _table(blocks, domain, length)
     if criterion.total and steps is None and (cut := np.count_nonzero(table["truncated"])):

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from distampi.cli.options import Address, ConfigFile, Device, Workers
+from distampi.cli.options import Address, ConfigFile, Device, Wait, Workers
 
 
 def evaluate(
@@ -13,6 +13,7 @@ def evaluate(
     samples: Annotated[int | None, typer.Option(help="Simulator steps to spend.")] = None,
     workers: Workers = None,
     address: Address = None,
+    wait: Wait = None,
     device: Device = None,
 ) -> None:
     """Say how far a stored solution is from optimal or, by a log, what its policy is worth."""
@@ -23,7 +24,8 @@ def evaluate(
     from distampi.logs import Transitions
 
     settings = Config.read(config)
-    problem, cluster = settings.source(), settings.cluster_with(workers, address)
+    problem = settings.source()
+    cluster = settings.cluster_with(workers=workers, address=address, wait=wait)
     reference = getattr(settings.method.backup, "reference", None)
     logged = isinstance(problem, Transitions)
     stored = load(

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from distampi.cli.options import Address, ConfigFile, Device, Workers
+from distampi.cli.options import Address, ConfigFile, Device, Wait, Workers
 
 
 def solve(
@@ -14,6 +14,7 @@ def solve(
     ] = None,
     workers: Workers = None,
     address: Address = None,
+    wait: Wait = None,
     device: Device = None,
 ) -> None:
     """Solve the problem that a config file describes."""
@@ -21,10 +22,11 @@ def solve(
     from distampi.cli import display
     from distampi.config import Config
     from distampi.logs import Transitions
-    from distampi.runtime.pool import same_workers
+    from distampi.runtime.starting import same_workers
 
     settings = Config.read(config)
-    problem, cluster = settings.source(), settings.cluster_with(workers, address)
+    problem = settings.source()
+    cluster = settings.cluster_with(workers=workers, address=address, wait=wait)
     with same_workers():
         solution = ampi.solve(
             problem,

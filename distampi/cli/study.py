@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from distampi.cli.options import Address, ConfigFile, Device, Workers
+from distampi.cli.options import Address, ConfigFile, Device, Wait, Workers
 
 if TYPE_CHECKING:
     from distampi.study.summary import Sheet
@@ -19,6 +19,7 @@ def study(
     ] = None,
     workers: Workers = None,
     address: Address = None,
+    wait: Wait = None,
     device: Device = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Only print the runs and their estimated cost.")
@@ -30,7 +31,8 @@ def study(
     from distampi.study.settings import StudyConfig
 
     settings = StudyConfig.read(config)
-    cluster, chosen = settings.cluster_with(workers, address), settings.device_with(device)
+    cluster = settings.cluster_with(workers=workers, address=address, wait=wait)
+    chosen = settings.device_with(device)
     runs = plan.plan(settings.problem, settings.method, settings.study, settings.seed)
     if dry_run:
         done = sweep.finished(runs, None if out is None else Folder.at(out), settings.same_problem)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from distampi.cli.options import ConfigFile, Device, Workers
+from distampi.cli.options import ConfigFile, Device, Wait, Workers
 
 
 def submit(
@@ -21,6 +21,7 @@ def submit(
         str, typer.Option(help="A URI, or an absolute path on the head. A second call resumes.")
     ],
     workers: Workers = None,
+    wait: Wait = None,
     device: Device = None,
     detach: Annotated[
         bool, typer.Option("--detach", help="Print the job's ID, and leave it running.")
@@ -33,12 +34,12 @@ def submit(
 
     tables = read_tables(config)
     if "study" not in tables:  # a misspelt setting should not cost a trip to the cluster
-        Config.read(config).cluster_with(workers, None)
+        Config.read(config).cluster_with(workers=workers, wait=wait)
     if device is not None:
         devices.named(device)
     jobs.check_out(out)
     dashboard = jobs.Dashboard(address)
-    job = dashboard.submit(config, tables, out, workers, device)
+    job = dashboard.submit(config, tables, out, workers=workers, wait=wait, device=device)
     print(f"submitted; to follow it: {dashboard.command('logs -f', job)}", file=sys.stderr)
     if detach:
         print(job)

@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-from distampi.batch import ABSENT, Batch
+from distampi.batch import Batch
 from distampi.spaces import Array
 
 
@@ -20,7 +20,7 @@ def to_numpy(column: pa.Array) -> Array:
 
 def to_arrow(batch: Batch) -> pa.RecordBatch:
     """One column per field that is present: numbers, or fixed-size lists of them."""
-    present = {name: array for name, array in batch._asdict().items() if array is not ABSENT}
+    present = {name: array for name, array in batch._asdict().items() if len(array) == batch.n}
     return pa.record_batch([_column(array) for array in present.values()], list(present))
 
 

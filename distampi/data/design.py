@@ -78,11 +78,15 @@ class Design:
     lengths: Array
     #: The period of a finite horizon, in which all states lie near the visited ones.
     t: int | None = None
+    #: The rows of a block, for a slow simulator.
+    small: int | None = None
     simulates = True
 
     @property
     def _groups(self) -> int:
-        return -(-self.n // min(self.paired * 2 * block_size(self.n), _LARGEST_GROUP))
+        return -(
+            -self.n // min(self.paired * (self.small or 2 * block_size(self.n)), _LARGEST_GROUP)
+        )
 
     @property
     def blocks(self) -> int:

@@ -82,11 +82,13 @@ class Episodes(EvenBlocks):
     quasi_random: bool = False
     #: Whether a regularised policy's bonuses count as rewards.
     bonuses: bool = True
+    #: The rows of a block, for a slow simulator.
+    small: int | None = None
     simulates = True
 
     @property
     def block_size(self) -> int:  # type: ignore[override]
-        return min(max(256, self.n // 8), 16384)
+        return self.small or min(max(256, self.n // 8), 16384)
 
     def _decide(
         self, simulator: Simulator, states: Array, rng: np.random.Generator

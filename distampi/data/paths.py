@@ -26,11 +26,13 @@ class Paths(EvenBlocks):
     round: int
     n: int
     policies: tuple[Policy, ...]
+    #: The rows of a block, for a slow simulator.
+    small: int | None = None
     simulates = True
 
     @property
     def block_size(self) -> int:  # type: ignore[override]
-        return max(2048, self.n // 4)
+        return self.small or max(2048, self.n // 4)
 
     def load(self, source: Simulated, block: int) -> tuple[Batch, Tally]:
         rng, span = generator(self.seed, "paths", self.round, block), self.span(block)

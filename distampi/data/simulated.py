@@ -17,10 +17,19 @@ from distampi.problems.hints import Hints
 from distampi.problems.protocol import Problem, Simulator
 from distampi.spaces import Array
 
+#: A step that takes so many seconds is slow.
+SLOW = 4e-5
+#: The blocks aimed at, and their fewest and most rows. Under 16 get no common random numbers.
+_USUAL, _SMALL = (32, 2048, 16384), (96, 16, 1024)
 
-def block_size(n: int) -> int:
-    """Enough blocks to share out, each small enough for the cache. It depends on n alone."""
-    return int(np.clip(2 ** (n // 32).bit_length() // 2, 2048, 16384))
+
+def block_size(n: int, small: bool = False) -> int:
+    """Enough blocks to share out, each small enough for the cache. No worker has a say in it.
+
+    A slow simulator's are `small`, so that even a few samples keep many workers busy.
+    """
+    count, least, most = _SMALL if small else _USUAL
+    return int(np.clip(2 ** (n // count).bit_length() // 2, least, most))
 
 
 class Simulated:
@@ -30,7 +39,7 @@ class Simulated:
     support: Support | None = None
 
     def __init__(self, problem: Problem) -> None:
-        self.repeatable = True
+        self.repeatable, self.small_blocks = True, False
         self.fingerprint: list[float] = []
         self.simulator = simulator = Simulator(problem)
         self.name, self.domain = simulator.name, simulator.domain
@@ -40,6 +49,11 @@ class Simulated:
 
     def check(self) -> None:
         self.repeatable, self.fingerprint = check(self.simulator)
+        self.small_blocks = self.simulator.pace.seconds > SLOW
+
+    def blocks_for(self, n: int) -> int | None:
+        """The rows of a block, if they have to be fewer than a draw would choose."""
+        return block_size(n, small=True) if self.small_blocks else None
 
     @cached_property
     def fitted(self) -> Law:
@@ -65,7 +79,7 @@ class Simulated:
         return None
 
     def draw(self, seed: int, iteration: int, n: int, policy: Policy, steps: int) -> Draw:
-        return _Rollouts(seed, iteration, n, block_size(n), policy, steps)
+        return _Rollouts(seed, iteration, n, block_size(n, self.small_blocks), policy, steps)
 
     def fork(self) -> "Simulated | None":
         if not self.repeatable:  # copies of its own generator would repeat each other

@@ -35,11 +35,13 @@ class Steps(EvenBlocks):
     policy: Policies
     steps: int
     starts: Array | None = None
+    #: The rows of a block, for a slow simulator.
+    small: int | None = None
     simulates = True
 
     @property
     def block_size(self) -> int:  # type: ignore[override]
-        return min(max(2048, self.n // 8), 16384)
+        return self.small or min(max(2048, self.n // 8), 16384)
 
     def load(self, source: Simulated, block: int) -> tuple[Batch, Tally]:
         simulator, span, tally, made = source.simulator, self.span(block), Tally(), []

@@ -27,7 +27,7 @@ from distampi.diagnostics.error import beyond_noise, likely_error
 from distampi.diagnostics.residual import Peaks, Search
 from distampi.errors import SettingsError
 from distampi.runtime.clusters import Local, Ray
-from distampi.runtime.pool import open_pool
+from distampi.runtime.starting import open_pool
 from distampi.solution import Solution
 from distampi.spaces import Array
 

@@ -75,11 +75,13 @@ class _Trials(EvenBlocks):
     steps: int
     repeats: int
     t: int | None
+    small: int | None
     simulates = True
 
     @property
     def block_size(self) -> int:  # type: ignore[override]
-        return max(1, int(np.clip(self.n * self.repeats // 4, 2048, _BLOCK)) // self.repeats)
+        rows = self.small or int(np.clip(self.n * self.repeats // 4, 2048, _BLOCK))
+        return max(1, rows // self.repeats)
 
     def load(self, source: Simulated, block: int) -> tuple[Batch, Tally]:
         simulator, span, total, means = source.simulator.at(self.t), self.span(block), Tally(), []
@@ -130,7 +132,8 @@ class Sampler:
         repeats = min(2 ** int(math.log2(max(count / least, 1))), _BLOCK)
         sets = max(int(count / repeats), 2)
         states, actions = pairs.states.repeat(sets, axis=0), pairs.actions.repeat(sets, axis=1)
-        draw = _Trials(*self._next, len(states), states, actions, policy, steps, repeats, t)
+        small = self.source.blocks_for(len(states) * repeats)
+        draw = _Trials(*self._next, len(states), states, actions, policy, steps, repeats, t, small)
         found = in_order(self._samples(draw)).targets
         return found.reshape(pairs.n, sets, *found.shape[1:])
 
@@ -157,11 +160,24 @@ class Sampler:
 
     def reach(self, policy: tuple[Policy, ...], count: int) -> list[Array]:
         """For each period, where paths can be."""
-        return by_period(self._samples(Paths(self._seed, 0, count, policy)), len(policy))
+        return by_period(
+            self._samples(Paths(self._seed, 0, count, policy, self.source.blocks_for(count))),
+            len(policy),
+        )
 
     def episodes(self, policy: Policies, count: int, steps: int) -> Played:
-        return gather(self._samples(Episodes(self._seed, count, policy, steps, _NOTES)))
+        return gather(
+            self._samples(
+                Episodes(
+                    self._seed, count, policy, steps, _NOTES, small=self.source.blocks_for(count)
+                )
+            )
+        )
 
     def paths(self, policy: Policies, count: int, steps: int) -> Rows:
-        blocks = blocks_of(self._samples(Steps(self._seed, count, policy, steps)))
+        blocks = blocks_of(
+            self._samples(
+                Steps(self._seed, count, policy, steps, None, self.source.blocks_for(count))
+            )
+        )
         return Rows(*map(np.concatenate, zip(*blocks, strict=True)))

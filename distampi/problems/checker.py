@@ -1,6 +1,7 @@
 """Try a simulator on a few states before a run, so that its faults show at once."""
 
 import hashlib
+import time
 import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,12 +10,14 @@ import numpy as np
 
 from distampi.errors import ProblemError
 from distampi.problems import noise
-from distampi.problems.protocol import Problem, Simulator
+from distampi.problems.protocol import Pace, Problem, Simulator
 from distampi.sampling.noise import TRIAL_ROWS, Draws, draws_of
 from distampi.spaces import Array
 
 #: A prime, so that an array with its axes swapped cannot pass for one of the right shape.
 _STATES = 61
+#: The rows of a short step. Steps are timed so often, unless one takes so many seconds.
+_FEW, _TIMINGS, _LONG = 7, 3, 0.25
 
 
 class Trial(NamedTuple):
@@ -30,6 +33,7 @@ def check(problem: Problem | Simulator) -> Trial:
     """Call each of the problem's methods, and raise a `ProblemError` on an unusable answer."""
     simulator = problem if isinstance(problem, Simulator) else Simulator(problem)
     first, second = _twice(simulator)
+    simulator.pace = _pace(simulator)
     if np.array_equal(first, second):
         _refuse_fixed_noise(simulator)
         simulator.draws = _draws(simulator)
@@ -49,6 +53,20 @@ def _twice(simulator: Simulator) -> tuple[Array, Array]:
         return first, second
     simulator.reseeds = True
     return _try(simulator), _try(simulator)
+
+
+def _pace(simulator: Simulator) -> Pace:
+    """The least of a few timings of few rows and of more, so that a call's own cost drops out."""
+    states = simulator.states(_STATES, rng := np.random.default_rng(0))
+    actions, best = simulator.actions(states, rng), np.full((2, 2), np.inf)
+    for _ in range(_TIMINGS):
+        for times, rows in zip(best, (_FEW, _STATES), strict=True):
+            started = np.array([time.perf_counter(), time.thread_time()])
+            simulator.step(states[:rows], actions[:rows], rng)
+            np.minimum(times, [time.perf_counter(), time.thread_time()] - started, out=times)
+        if best[1, 0] > _LONG:
+            break
+    return Pace(*np.maximum((best[1] - best[0]) / (_STATES - _FEW), 1e-9).tolist())
 
 
 def _differ(first: Array, second: Array) -> bool:

@@ -3,7 +3,7 @@
 import copy
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -64,13 +64,20 @@ def tally_of(box: Box, following: Array, rewards: Array, terminated: Array) -> T
     )
 
 
+class Pace(NamedTuple):
+    """What one more row adds to a step: on the wall's clock, and on its thread's."""
+
+    seconds: float = 0.0
+    computing: float = 0.0
+
+
 class Simulator:
     """A user's problem, with the optional methods filled in and every answer checked."""
 
     #: Whether the problem draws from other generators, which `rng` then seeds. `check` sets it.
     reseeds = False
-    #: How its step draws from `rng`. `check` sets this too.
-    draws = Draws()
+    #: How its step draws from `rng`, and how long it takes. `check` sets these too.
+    draws, pace = Draws(), Pace()
 
     def __init__(self, problem: Any) -> None:
         self.problem, self.name = problem, getattr(problem, "__name__", type(problem).__name__)

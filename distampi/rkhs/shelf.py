@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from distampi.batch import ABSENT, Batch
+from distampi.batch import Batch
 from distampi.spaces import Array
 
 T = TypeVar("T")
@@ -36,7 +36,7 @@ class Shelf:
     def label(self, block: int, batch: Batch) -> None:
         """Take note of a block's columns, which must be arrays that nothing else holds."""
         for name, column in zip(batch._fields, batch, strict=True):
-            if column is not ABSENT:
+            if len(column):
                 _LABELS[id(column)] = self, (block, name)
                 weakref.finalize(column, _LABELS.pop, id(column), None)
 

@@ -26,6 +26,7 @@ class _Cluster(Spec):
 class Local(_Cluster):
     """This process, on `threads` threads: all its cores by default. Each steps its own deep copy.
 
+    A slow simulator in pure Python, which threads cannot speed up, moves to as many processes.
     Use `threads=1` if the simulator changes state that its copies share, such as a global.
     """
 
@@ -34,7 +35,9 @@ class Local(_Cluster):
 
 
 class Ray(_Cluster):
-    """Ray actors: `workers` of them, with `cpus` threads each. By default they fill the cluster.
+    """Ray's workers: so many, with `cpus` cores each. By default they fill the cluster.
+
+    The workers of a large node are processes behind one actor, so the head has few to call.
 
     It joins the cluster at `address`, the one that this process is in, or one that runs on this
     machine. With none to join, it starts a private one on loopback and stops it afterwards.
@@ -50,7 +53,7 @@ class Ray(_Cluster):
     address: str | None = None
     cpus: PositiveInt = 1
     timeout: PositiveFloat | None = None
-    wait: PositiveFloat = 120.0
+    wait: PositiveFloat = 600.0
 
     def worker_budget(self) -> int:
         """The bytes for one worker's batches, on a node that is full of them."""

@@ -112,7 +112,9 @@ class Backward:
         if not self._source.steerable:
             return None
         count = max(256, min(run.n // 2, _PATHS, _NUMBERS // (self._periods * dim)))
-        draw = Paths(run.seed, self.state.iteration, count, self._policies(self.state.best))
+        draw = Paths(
+            run.seed, self.state.iteration, count, self._policies(self.state.best), run.small(count)
+        )
         return by_period(run.samples(draw), self._periods)
 
     def _sweep(self, paths: list[Array] | None) -> tuple[list[Answer], Regression, Fit, float]:
@@ -157,7 +159,9 @@ class Backward:
         paired = paired_actions(self._source.simulator, run.n)
         after = 0 if run.quasi_random else None
         policy = state.best[t].policy(run, t) if state.best else None
-        return Design(*which, paired, policy, 1, visited, state.noisy, after, lengths, t)
+        return Design(
+            *which, paired, policy, 1, visited, state.noisy, after, lengths, t, run.small(run.n)
+        )
 
     def _judge(
         self, answers: list[Answer], fit: Fit, level_error: float, seconds: float

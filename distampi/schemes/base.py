@@ -18,6 +18,7 @@ from distampi.budget import Budget
 from distampi.data.folder import Folder
 from distampi.data.simulated import Simulated
 from distampi.data.source import Archive, Draw, Source, generator
+from distampi.data.twice import Twice, differ
 from distampi.errors import DivergenceError
 from distampi.logs.source import Logged
 from distampi.method import AMPI, Settings
@@ -122,23 +123,9 @@ class Run:
         lengths[list(box.categorical)] = lengths.min() / 16  # each has a law of its own
         return lengths * box.width
 
-    def _try(self, rows: int, rng: np.random.Generator, t: int | None = None) -> tuple[Array, ...]:
-        assert isinstance(self.source, Simulated)
-        simulator, pairs = self.source.simulator.at(t), self.pairs.at(slice(rows))
-        if t:
-            states = simulator.states(pairs.n, own := generator(self.seed, "probes"))
-            pairs = Batch(states, simulator.actions(states, own))
-        self.ledgers.append(Ledger(steps=pairs.n))
-        return simulator.step(pairs.states, pairs.actions, rng)[:3]
-
-    def step_seconds(self) -> float:
-        """What one step of the simulator takes. A slow one is timed on a few rows only."""
-        for rows in 32, PROBES:
-            started = time.perf_counter()
-            self._try(rows, generator(self.seed, "timing"))
-            if (seconds := time.perf_counter() - started) > 0.002:
-                break
-        return seconds / rows
+    def small(self, n: int) -> int | None:
+        """The rows of a block of so many samples, if the simulator is slow."""
+        return self.source.blocks_for(n) if isinstance(self.source, Simulated) else None
 
     def limited(self, status: Status, iteration: int) -> Status:
         """`status`, unless the run must stop unfinished at the method's `iterations`."""
@@ -149,8 +136,8 @@ class Run:
         """Whether it is a simulator, and some pairs give two different transitions."""
         if not isinstance(self.source, Simulated):
             return False
-        rng, rows = generator(self.seed, "noise"), self.n if self.seconds else PROBES
-        return not all(map(np.array_equal, self._try(rows, rng, t), self._try(rows, rng, t)))
+        rows = min(self.n, PROBES) if self.seconds else PROBES
+        return bool(self.samples(Twice(self.seed, rows, self.small(rows) or rows, t)).sum(differ))
 
     @property
     def common(self) -> Support | None:

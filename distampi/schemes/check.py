@@ -75,7 +75,9 @@ def by_episodes(
     run: Run, policy: Policies | None, count: int, *, noisy: bool, round: int = 0
 ) -> tuple[Check, Array]:
     """Also some of the states that they visited. Within a round, policies meet the same luck."""
-    draw = episodes.Episodes(run.seed, count, policy, _length(run), _NOTES, round, noisy)
+    draw = episodes.Episodes(
+        run.seed, count, policy, _length(run), _NOTES, round, noisy, small=run.small(count)
+    )
     played = episodes.gather(run.samples(draw))
     left, gain, gaps = float(played.left.mean()), played.gain, played.gaps
     claimed, gap = float(played.claimed.mean()), float(gaps.mean())
@@ -92,7 +94,18 @@ def by_residuals(run: Run, policy: Policy, visited: Array, count: int, round: in
     Single steps can be quasi-random, so this is far more precise than the episodes' own gap. Only
     the blocks are independent, so those give the error.
     """
-    draw = episodes.Episodes(run.seed, count, policy, 1, 0, round, True, visited, run.quasi_random)
+    draw = episodes.Episodes(
+        run.seed,
+        count,
+        policy,
+        1,
+        0,
+        round,
+        True,
+        visited,
+        run.quasi_random,
+        small=run.small(count),
+    )
     played = episodes.gather(run.samples(draw))
     gaps = (played.returns - played.claimed) / (1 - run.source.domain.gamma)
     sums = np.add.reduceat(gaps - gaps.mean(), np.arange(0, count, draw.block_size))

@@ -171,7 +171,9 @@ class Default:
             visited = state.visited if state.on_policy else None
             after = state.count if run.quasi_random else None
             which, lengths = (run.seed, state.iteration, n, paired), run.lengths(self._kernel)
-            return Design(*which, policy, steps, visited, state.noisy, after, lengths)
+            return Design(
+                *which, policy, steps, visited, state.noisy, after, lengths, None, run.small(n)
+            )
         assert isinstance(source, Logged)
         if state.stage >= 0 and not state.count:  # the check needs rows of its own
             n = min(n, source.rows - source.spare_rows)

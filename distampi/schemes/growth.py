@@ -7,6 +7,7 @@ import numpy as np
 
 from distampi.bellman.policy import candidates
 from distampi.bellman.rollouts import values
+from distampi.data.simulated import Simulated
 from distampi.schemes.base import Run
 from distampi.schemes.stages import ACCURATE, FORGETTINGS
 from distampi.schemes.state import DefaultState
@@ -39,7 +40,9 @@ def first_size(run: Run) -> int:
 
 def affordable(run: Run, times: float = 1) -> int:
     """The samples that a first round can simulate so many times."""
-    steps = _FIRST_SHARE * (run.seconds or math.inf) * run.pool.threads / run.step_seconds() / times
+    assert isinstance(run.source, Simulated)
+    each = run.source.simulator.pace.seconds * times
+    steps = _FIRST_SHARE * (run.seconds or math.inf) * run.pool.threads / each
     return max(2 ** int(math.log2(max(steps, 1))), _FEWEST)
 
 

@@ -18,7 +18,7 @@ from distampi.problems.contents import changes
 from distampi.rkhs import devices
 from distampi.rkhs.devices import Device
 from distampi.runtime.clusters import Cluster, Local
-from distampi.runtime.pool import chosen_cluster
+from distampi.runtime.starting import chosen_cluster
 from distampi.solution import Solution
 from distampi.storage.checkpoints import refuse_other_code
 from distampi.storage.lease import Lease

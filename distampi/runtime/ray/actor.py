@@ -5,22 +5,21 @@ import os
 import subprocess
 import tempfile
 import time
-import traceback
 from collections.abc import Callable
 from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import ray
-from ray.exceptions import RayTaskError
 
 from distampi import compiling
-from distampi.errors import ClusterError, DistampiError, ProblemError
+from distampi.errors import ClusterError
 from distampi.problems.checker import hidden_noise
 from distampi.rkhs.devices import Device
 from distampi.runtime.clusters import Ray
+from distampi.runtime.failure import Failure
 from distampi.runtime.pool import Order, add
-from distampi.runtime.threads import ThreadPool
+from distampi.runtime.processes import ProcessLost, ProcessPool
 
 
 class Badge(NamedTuple):
@@ -32,79 +31,56 @@ class Badge(NamedTuple):
     disk: int
     #: Its copy of the simulator's `hidden_noise`.
     noise: str | None = None
+    cpus: int = 1
 
 
 class Request(NamedTuple):
     """One sum. It is put in the object store once, so each node fetches it once."""
 
-    number: int
     #: In a list, so that Ray leaves it as a reference. It changes only with the iteration.
     order: list[Any]
     function: Callable[..., Any]
     args: tuple[Any, ...]
 
 
-class Failure(NamedTuple):
-    """An exception from the user's code, sent back as a result.
-
-    Raised, it would also fill the call's other result, and Ray prints each that nobody reads.
-    """
-
-    pid: int
-    traceback: str
-    pickled: bytes
-
-    @staticmethod
-    def of(error: Exception) -> "Failure":
-        try:
-            pickled = ray.cloudpickle.dumps(error)
-        except Exception:  # it holds a lock, say
-            pickled = b""
-        return Failure(os.getpid(), "".join(traceback.format_exception(error)), pickled)
-
-    def exception(self) -> BaseException:
-        """One of the original's class, whose message is its traceback."""
-        try:
-            error = ray.cloudpickle.loads(self.pickled)
-        except Exception:  # its class has an unusual __init__, say
-            return ProblemError(f"A worker raised this exception:\n{self.traceback}")
-        if isinstance(error, DistampiError):
-            return error
-        wrapped = RayTaskError("apply", self.traceback, error, "distampi worker", self.pid)
-        return wrapped.as_instanceof_cause()
-
-
 class Actor:
     """Ray never restarts it: one that lost its running total would give a wrong sum."""
 
-    def start(self, packed: bytes, settings: Ray, device: Device) -> Badge:
+    def start(self, packed: bytes, settings: Ray, device: Device, cpus: int) -> Badge:
         """The user's code loads here, because a constructor's error looks like a crash."""
-        (source, _), budget = unpack(packed), settings.worker_budget()
+        (source, _), budget = unpack(packed), settings.worker_budget() * cpus // settings.cpus
         spill, self._lifeline = _mortal_folder(settings.spill)
-        self._pool = ThreadPool(source, settings.cpus, budget, spill, device)
+        self._pool = ProcessPool(source, cpus, budget, spill, device, ())
         self._pool.__enter__()
+        if cpus > settings.cpus:  # a whole node's cores, which threads would use poorly
+            self._pool.start()
         compiling.warm_up()  # or its first block would make it look slow, and it would get few
-        self._number, self._total = -1, None
+        self._total = None
         self._order: tuple[Any, Order] | None = None
         node = ray.get_runtime_context().get_node_id()
         noise = (
             None if getattr(source, "repeatable", True) else hidden_noise(source.simulator.problem)
         )
-        return Badge(node, os.getpid(), *self._pool.store.capacity(), noise)
+        return Badge(node, os.getpid(), *self._pool.store.capacity(), noise, cpus)
 
     def apply(
-        self, request: Request, blocks: list[range], report: bool
+        self, request: Request, blocks: list[range], first: bool, report: bool
     ) -> tuple[float | Failure, Any]:
-        """Add these blocks to the total. Return the seconds taken and, if asked, the total."""
+        """Add these blocks to the total. Return the seconds taken and, if asked, the total.
+
+        An error is returned too. Raised, it would fill both results, and Ray prints one unread.
+        """
         started = time.perf_counter()
-        if request.number != self._number:
-            self._number, self._total = request.number, None
+        if first:
+            self._total = None
         if blocks:
             if not self._order or self._order[0] != request.order[0]:
                 self._order = request.order[0], ray.get(request.order[0])
             try:
                 chain = itertools.chain(*blocks)
                 part = self._pool.sum(self._order[1], chain, request.function, request.args)
+            except ProcessLost:  # the head rebuilds the blocks of a lost actor
+                os._exit(1)
             except ModuleNotFoundError as error:
                 return Failure.of(_missing_module(error)), None
             except Exception as error:

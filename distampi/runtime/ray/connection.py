@@ -31,6 +31,8 @@ CONNECT_SECONDS = 10
 _HTTP2_GREETING, _HTTP2_SETTINGS = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"\x04"
 #: What an idle worker process needs, with its libraries and compiled loops.
 _WORKER_BYTES = 300 * 2**20
+#: A socket's path holds 107 bytes, or 103 on macOS, and Ray adds 68 to its temporary folder.
+_LONGEST_FOLDER = 35
 
 
 @contextmanager
@@ -147,17 +149,20 @@ def loopback(home: Path) -> Iterator[None]:
     its home folder, so its processes get this empty `home`, which shares only the token.
     """
     (home / "ray_bootstrap_config.yaml").write_text("{}")
+    folder = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
     ensure_token_if_auth_enabled()  # in the real home, where Ray keeps it between runs
     if (token := Path.home() / ".ray" / "auth_token").exists():
         (home / ".ray").mkdir(mode=0o700)
         shutil.copy(token, home / ".ray")
     with (
         _constant("ENABLE_RAY_CLUSTER", False),
+        _constant("RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),  # its workers have this very Python
         environment(
             DISTAMPI_HOME=str(Path.home()),  # the actors change back to it
             HOME=str(home),
             PYTHONUSERBASE=site.getuserbase(),
             RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+            RAY_TMPDIR=folder if len(os.fsencode(folder)) <= _LONGEST_FOLDER else "/tmp",
             RAY_USAGE_STATS_ENABLED="0",
             RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/",
         ),

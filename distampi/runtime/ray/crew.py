@@ -1,12 +1,15 @@
 """The actors of a run: hiring them, replacing those that are lost, and growing with the cluster."""
 
+import json
 import logging
+import math
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import ray
+from ray._private.ray_constants import DEBUG_AUTOSCALING_STATUS
 from ray.exceptions import (
     ObjectLostError,
     OutOfMemoryError,
@@ -15,18 +18,23 @@ from ray.exceptions import (
     RayTaskError,
     UnserializableException,
 )
+from ray.experimental.internal_kv import _internal_kv_get
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distampi.errors import ClusterError, DistampiError
 from distampi.problems.checker import refuse_repeats
 from distampi.rkhs.devices import Device
 from distampi.runtime.clusters import Ray
-from distampi.runtime.ray.actor import Actor, Badge, Failure
+from distampi.runtime.failure import Failure
+from distampi.runtime.ray.actor import Actor, Badge
 
 logger = logging.getLogger("distampi")
 
 #: How long the first workers wait for the rest, and a fixed cluster gets to grow to the size asked.
 GRACE_SECONDS = 15.0
 _CENSUS_SECONDS = 1.0
+#: A node with more workers than this has one actor for them all.
+FEW = 4
 
 
 @dataclass(eq=False)
@@ -72,66 +80,128 @@ def finished(references: list[Any], seconds: float) -> list[Any]:
 
 
 class Crew:
-    def __init__(self, settings: Ray, packed: bytes, device: Device) -> None:
+    def __init__(self, settings: Ray, packed: bytes, device: Device, *, grouped: bool) -> None:
+        self._grouped = grouped and settings.cpus == 1
+        #: The actors that serve a whole node, each with that node and its cores.
+        self._whole: dict[Any, tuple[str, int]] = {}
         self.device, self._demand = device, settings.demand(device)
         self.members: list[Member] = []
         self.losses = 0
         self._settings, self._source = settings, ray.put(packed)
-        self._class = ray.remote(Actor).options(**self._demand._asdict(), max_restarts=0)
+        self._class = ray.remote(Actor)
         self._starting: dict[Any, Any] = {}
+        #: The members that are behind with a call, by its receipt, and when each is given up.
+        self._benched: dict[Any, tuple[Member, float]] = {}
         self._failed_start: RayError | None = None
         self._next_census = self._staffed = 0.0
         self._wanted = 0
         self._noises: list[str] = []
 
-    def _room(self, *, eventually: bool = False) -> int:
-        """How many actors the nodes hold, now or after any autoscaling."""
-        now = sum(self._demand.fitting(n["Resources"]) for n in ray.nodes() if n["Alive"])
-        if not eventually:
-            return now
-        most = ray._private.state.state.get_max_resources_from_cluster_config() or {}
-        return max(now, self._demand.fitting(most))
+    def _nodes(self) -> dict[str, int]:
+        """How many workers each holds."""
+        alive = (node for node in ray.nodes() if node["Alive"])
+        return {node["NodeID"]: self._demand.fitting(node["Resources"]) for node in alive}
+
+    def _room(self) -> int:
+        return sum(self._nodes().values())
+
+    def _may_grow(self, asked: int) -> bool:
+        """Whether an autoscaler may make room. Only its newer version tells its limits."""
+        if most := ray._private.state.state.get_max_resources_from_cluster_config():
+            return self._demand.fitting(most) >= asked
+        status = json.loads(_internal_kv_get(DEBUG_AUTOSCALING_STATUS) or "{}")
+        report = status.get("autoscaler_report") or {}
+        return bool(report.get("pending_nodes") or any(report.get("pending_launches", {}).values()))
 
     def assemble(self) -> None:
-        """Wait for the first workers. Ray would leave any that do not fit pending for ever."""
+        """Wait for the first workers. Ray would leave any that do not fit pending for ever.
+
+        They are asked for before it is judged whether they fit, since an autoscaler acts on that.
+        """
         asked, began = self._settings.workers or self._demand.num_gpus, time.monotonic()
-        while asked > (room := self._room(eventually=True)):
+        first, at_first = None, self._room()
+        while asked > (room := self._room()) <= at_first and not self._may_grow(asked):
             if time.monotonic() - began > min(GRACE_SECONDS, self._settings.wait):
                 raise ClusterError(
                     f"The cluster can never give {asked} workers of {self._demand} "
                     f"each; it has room for {room}. Ask for fewer, or add nodes."
                 )
-            time.sleep(0.5)
-        self._staffed, first = time.monotonic(), None
+            self._staffed = time.monotonic()
+            self.tend(0.5)
+            time.sleep(0.1)
+        self._staffed = time.monotonic()
         while not first or (self._starting and time.monotonic() - first < GRACE_SECONDS):
             self.tend(0.2)
             first = first or (time.monotonic() if self.members else None)
 
+    def _census(self) -> None:
+        """Give each large node its actor, and count the workers that are left to single ones."""
+        nodes, served = self._nodes(), {node for node, _ in self._whole.values()}
+        wanted = self._settings.workers or max(1, self._room())
+        large = [node for node, cores in nodes.items() if self._grouped and cores > FEW]
+        wanted -= (single := len(self._handles()) - len(self._whole))
+        free = ray._private.state.available_resources_per_node() if set(large) - served else {}
+        for node in sorted(large, key=lambda node: (node not in served, -nodes[node])):
+            if (share := min(nodes[node], wanted)) <= FEW:
+                break
+            wanted -= share
+            if node not in served and (cpus := min(share, int(free.get(node, {}).get("CPU", 0)))):
+                there = NodeAffinitySchedulingStrategy(node, soft=False)
+                handle = self._class.options(num_cpus=cpus, scheduling_strategy=there).remote()
+                self._whole[handle] = node, cpus
+                self._start(handle)
+        self._wanted = wanted + single
+
     def tend(self, seconds: float = 0.0) -> None:
         """Hire up to the size wanted, and take on those that are ready, waiting a while for one."""
         now = time.monotonic()
+        self._recall(now)
         if now > self._next_census:
-            self._wanted = self._settings.workers or max(1, self._room())
+            self._census()
             # Listing a large cluster is slow, so it gets a fixed share of the head's time.
             self._next_census = now + max(_CENSUS_SECONDS, 50 * (time.monotonic() - now))
-        for _ in range(self._wanted - len(self.members) - len(self._starting)):
-            self._start(self._class.remote())
+        for _ in range(self._wanted + len(self._whole) - len(self._handles())):
+            self._start(self._class.options(**self._demand._asdict()).remote())
         if self._starting:
             for reference in finished(list(self._starting), seconds):
                 self._welcome(reference)
+        elif not self.members:  # every large node is taken for now
+            time.sleep(seconds)
         if self.members:
             self._staffed = now
         elif now - self._staffed > self._settings.wait:
             raise self._failure()
 
     def _start(self, handle: Any) -> None:
-        self._starting[handle.start.remote(self._source, self._settings, self.device)] = handle
+        cpus = self._whole[handle][1] if handle in self._whole else self._settings.cpus
+        started = handle.start.remote(self._source, self._settings, self.device, cpus)
+        self._starting[started] = handle
 
     def _handles(self) -> list[Any]:
-        return [member.handle for member in self.members] + [*self._starting.values()]
+        members = self.members + [member for member, _ in self._benched.values()]
+        return [member.handle for member in members] + [*self._starting.values()]
+
+    def bench(self, member: Member, receipt: Any, deadline: float) -> None:
+        """Go on without a member until it has finished this call."""
+        logger.info("worker %d on node %.8s is behind", member.badge.pid, member.badge.node)
+        self.members.remove(member)
+        member.holds.clear()
+        self._benched[receipt] = member, deadline
+
+    def _recall(self, now: float) -> None:
+        ready = finished(list(self._benched), 0.0) if self._benched else []
+        for receipt, (member, deadline) in list(self._benched.items()):
+            if receipt in ready or now > deadline:
+                del self._benched[receipt]
+                self.members.append(member)
+                if receipt not in ready:
+                    self.dismiss(member, "it stopped answering")
+                elif isinstance(error := outcome(receipt), RayError):
+                    self.dismiss(member, error)
 
     def reassign(self, packed: bytes) -> None:
         """Start the same actors afresh on another source. They must be assembled again."""
+        self._recall(math.inf)
         handles, self._noises = self._handles(), []
         self._source, self.members, self._starting, self.losses = ray.put(packed), [], {}, 0
         for handle in handles:
@@ -159,18 +229,22 @@ class Crew:
                 self._noises.append(badge.noise)
                 refuse_repeats(self._noises)
             return
-        ray.kill(handle)
+        self._kill(handle)
         self._failed_start = badge
         # The constructor is empty, so it fails only where distampi cannot be imported.
         if getattr(badge, "actor_init_failed", False) and not self.members:
             raise self._failure()
+
+    def _kill(self, handle: Any) -> None:
+        self._whole.pop(handle, None)
+        ray.kill(handle)
 
     def dismiss(self, member: Member, reason: object) -> None:
         """Give a worker up. It is killed, because one that was only frozen would carry on."""
         node, pid, *_ = member.badge
         why = str(reason).strip().partition("\n")[0]
         logger.warning("lost worker %d on node %.8s; rebuilding its blocks (%s)", pid, node, why)
-        ray.kill(member.handle)
+        self._kill(member.handle)
         self.members.remove(member)
         self.losses += 1
         self._staffed = time.monotonic()

@@ -91,14 +91,11 @@ def additions(report: dict[str, Any]) -> dict[str, Any]:
     return added
 
 
-def entrypoint(
-    config: Path, tables: dict[str, Any], out: str, workers: int | None, device: str | None = None
-) -> str:
+def entrypoint(config: Path, tables: dict[str, Any], out: str, **options: Any) -> str:
     """The job's command, for a shell in the folder of its files."""
     command = "study" if "study" in tables else "solve"
     words = ["python", "-m", "distampi", command, f"./{config.name}", f"--out={out}"]
-    given = {"workers": workers, "device": device}
-    return shlex.join(words + [f"--{k}={v}" for k, v in given.items() if v is not None])
+    return shlex.join(words + [f"--{k}={v}" for k, v in options.items() if v is not None])
 
 
 class Dashboard:
@@ -134,15 +131,8 @@ class Dashboard:
         except (aiohttp.ClientError, KeyError, OSError, RuntimeError) as error:
             raise ClusterError(f"A request to {self.address} failed: {error} {repair}") from None
 
-    def submit(
-        self,
-        config: Path,
-        tables: dict[str, Any],
-        out: str,
-        workers: int | None,
-        device: str | None = None,
-    ) -> str:
-        """Start a job that runs this config, and return its ID."""
+    def submit(self, config: Path, tables: dict[str, Any], out: str, **options: Any) -> str:
+        """Start a job that runs this config with these options, and return its ID."""
         with tempfile.TemporaryDirectory() as scratch:
             archive = os.path.join(scratch, "job.zip")
             named = {config.name: config, _SURVEY: Path(survey.__file__)}
@@ -153,7 +143,7 @@ class Dashboard:
                 # Ray would apply the .gitignore of a checkout to distampi's own files.
                 with environment(RAY_RUNTIME_ENV_IGNORE_GITIGNORE="1"):
                     return self._client.submit_job(
-                        entrypoint=entrypoint(config, tables, out, workers, device),
+                        entrypoint=entrypoint(config, tables, out, **options),
                         runtime_env=files | added,
                     )
 

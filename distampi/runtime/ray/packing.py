@@ -1,17 +1,19 @@
 """Whole runs as Ray tasks, side by side, each in one worker process."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import RayError, RayTaskError
 
 from distampi import machine
 from distampi.errors import ClusterError
 from distampi.rkhs.devices import Device
 from distampi.runtime.clusters import Local, Ray
+from distampi.runtime.modules import by_value
 from distampi.runtime.ray import shipping
 from distampi.runtime.ray.actor import unpack
 from distampi.runtime.ray.connection import connected
@@ -25,7 +27,7 @@ _RETRIES = 2
 @contextmanager
 def packer(settings: Ray, code: Any, device: Device) -> Iterator["Packer"]:
     """Be in the cluster for a while. `code` lists the user's objects to ship."""
-    with shipping.by_value(code), connected(settings, device):
+    with by_value(code, ray.cloudpickle), connected(settings, device):
         yield Packer(settings, device)
 
 
@@ -60,27 +62,33 @@ class Packer:
         is lost for good is the exception that says why.
         """
         settings = self._settings
-        task = ray.remote(**self._demand._asdict(), max_retries=_RETRIES)(_task)
+        # Ray's own retries do not count kills for memory, and would go on for ever.
+        task = ray.remote(**self._demand._asdict(), max_retries=0)(_task)
         firsts = {id(job[0]): job[0] for job in jobs}
         shared = {
             key: ray.put(shipping.pack(first, "The problem")) for key, first in firsts.items()
         }
-        waiting, running = enumerate(jobs), dict[Any, int]()
+        waiting, running, tries = iter(range(len(jobs))), dict[Any, int](), Counter[int]()
 
-        def start(count: int) -> None:
-            for index, (first, *rest) in itertools.islice(waiting, count):
+        def start(indices: Iterable[int]) -> None:
+            for index in indices:
+                first, *rest = jobs[index]
                 running[task.remote(function, settings, shared[id(first)], *rest)] = index
+                tries[index] += 1
 
         try:
-            start(self._window or max(_QUEUED, 2 * self.slots))
+            start(itertools.islice(waiting, self._window or max(_QUEUED, 2 * self.slots)))
             while running:
                 (ready,), _ = ray.wait(list(running))
                 index = running.pop(ready)
-                start(1)
                 try:
                     result = ray.get(ready)
                 except RayError as error:
+                    if not isinstance(error, RayTaskError) and tries[index] <= _RETRIES:
+                        start([index])
+                        continue
                     result = getattr(error, "cause", None) or error
+                start(itertools.islice(waiting, 1))
                 yield index, result
         finally:
             for reference in running:

@@ -1,6 +1,5 @@
 """The pool on Ray: broadcast a request, schedule it, and add the actors' totals up as a tree."""
 
-import itertools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import reduce
@@ -15,7 +14,7 @@ from distampi.data.source import Source
 from distampi.errors import ClusterError
 from distampi.rkhs.devices import Device
 from distampi.runtime.clusters import Ray
-from distampi.runtime.pool import Lease, Order, add
+from distampi.runtime.pool import Order, add
 from distampi.runtime.ray import shipping
 from distampi.runtime.ray.actor import Request
 from distampi.runtime.ray.connection import connected
@@ -25,6 +24,8 @@ from distampi.runtime.ray.schedule import OVERDUE_SECONDS, STRIKES, Record, Sche
 #: The most totals that an actor adds at once, and that the head ever receives for one sum.
 FAN_IN, HEAD_FAN_IN = 16, 4
 
+#: Crews that outlive a pool, by their settings and device, and what stops them.
+Lease = tuple[dict[tuple[Ray, Device], Crew], ExitStack]
 Totals = list[tuple[Member, Any]]
 
 
@@ -34,13 +35,14 @@ def ray_pool(
 ) -> Iterator["RayPool"]:
     # Functions travel with each order. Sent now too, one that cannot travel is found at once.
     cargo = source, list(filter(callable, code))
+    grouped = device == "cpu" and getattr(source, "repeatable", True)
     with shipping.packed(cargo, source.name, code) as packed, ExitStack() as own:
-        crews, exits = lease or Lease({}, own)
+        crews, exits = lease or ({}, own)
         if crew := crews.get((settings, device)):
             crew.reassign(packed)
         else:
             exits.enter_context(connected(settings, device))
-            crew = crews[settings, device] = Crew(settings, packed, device)
+            crew = crews[settings, device] = Crew(settings, packed, device, grouped=grouped)
             exits.callback(crew.disband)
         with machine.blas_threads(1):
             crew.assemble()
@@ -50,7 +52,6 @@ def ray_pool(
 class RayPool:
     def __init__(self, crew: Crew, settings: Ray) -> None:
         self.crew, self._settings = crew, settings
-        self._numbers = itertools.count()
         self._records: dict[bool, Record] = {}
         #: The totals that the head has received.
         self.received = 0
@@ -65,7 +66,7 @@ class RayPool:
 
     @property
     def threads(self) -> int:
-        return max(1, len(self.crew.members)) * self._settings.cpus
+        return sum(member.badge.cpus for member in self.crew.members) or self._settings.cpus
 
     def capacity(self) -> int:
         return self.crew.capacity()
@@ -89,7 +90,7 @@ class RayPool:
         self, order: Order, blocks: range, function: Callable[..., Any], args: tuple[Any, ...]
     ) -> tuple[Any, Tally]:
         record = self._record(order)
-        request = ray.put(Request(next(self._numbers), [record.reference], function, args))
+        request = ray.put(Request([record.reference], function, args))
         schedule = Schedule(self.crew, self._settings, record, request, function, blocks)
         fruitless = 0
         while fruitless < STRIKES:

@@ -1,9 +1,11 @@
 """One sum on the actors: hand out blocks, notice losses, and count each block exactly once.
 
 An actor keeps a running total of the blocks that it was given. If it is lost, its total is never
-read, and all those blocks go back in the queue to be rebuilt from their seeds.
+read, and all those blocks go back in the queue to be rebuilt from their seeds. So do a
+straggler's, once the others have waited for it as long as they need to do its share.
 """
 
+import statistics
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -26,6 +28,8 @@ STRIKES = 4
 _CALL_SECONDS = 2.0
 #: The part of its share that a worker of known pace gets in its first call. Calls cost time.
 _AT_ONCE = 0.95
+#: The seconds that any call may be late by before its worker counts as a straggler.
+LATE_SECONDS = 3.0
 
 
 def take(queue: list[range], count: int) -> list[range]:
@@ -95,6 +99,8 @@ class Schedule:
         self._timed: dict[tuple[Member, bool], tuple[float, int]] = {}
         self._totals: dict[Member, Any] = {}
         self._calls: dict[Any, _Call] = {}
+        #: The blocks that stragglers were at. Those that are late again are slow themselves.
+        self._late: list[range] = []
 
     def totals(self) -> dict[Member, Any]:
         """Work until every block is in some member's total, and return references to those."""
@@ -115,18 +121,18 @@ class Schedule:
 
     def _portion(self, member: Member, making: bool) -> int:
         """How many blocks to give it in one call."""
-        cpus, members, paces = self._settings.cpus, len(self._crew.members), self._paces[making]
+        cpus, members, paces = member.badge.cpus, len(self._crew.members), self._paces[making]
         hints = self._hints[making]
         if not (pace := paces.get(member) or hints.get(member)):
-            return cpus  # one for each thread, to learn its pace
+            return cpus  # one for each core, to learn its pace
         # The head answers some 500 calls a second, so a large crew gets longer ones.
-        count = max(_CALL_SECONDS, members / 500) / pace
+        count = max(_CALL_SECONDS, members / 100) / pace
         if making and member not in paces:  # most of the share that it earned last time
             speeds = sum(1 / hints.get(other, pace) for other in self._crew.members)
             count = min(count, _AT_ONCE * self._at_first / pace / speeds)
         elif making:  # half of a fair share of what is left, so that all finish together
             count = min(count, min(paces.values()) / pace * _length(self._open) / (2 * members))
-        return max(cpus, int(count))
+        return max(cpus, int(count) // cpus * cpus if making else int(count))
 
     def _assign(self, member: Member) -> None:
         making, blocks = not self._own.get(member), []
@@ -142,11 +148,11 @@ class Schedule:
         elif member not in self._counted or member in self._totals:
             return
         # It reports its total if the others may well take all that is left.
-        few = _length(self._open) < len(self._crew.members) * self._settings.cpus
+        few = _length(self._open) < sum(each.badge.cpus for each in self._crew.members)
         last = few and not (self._suspects or self._own.get(member))
         self._totals.pop(member, None)
         apply = member.handle.apply.options(num_returns=2)
-        receipt, total = apply.remote(self._request, blocks, last)
+        receipt, total = apply.remote(self._request, blocks, member not in self._counted, last)
         self._calls[receipt] = _Call(
             member, blocks, making, time.monotonic(), self._crew.losses, total if last else None
         )
@@ -166,6 +172,31 @@ class Schedule:
             deadline = call.sent + slack + 10 * slowest[call.making] * _length(call.blocks)
             if now > deadline and not ray.wait([receipt], timeout=0)[0]:
                 self.lose(call.member, "it stopped answering")
+            elif self._straggles(call, now - call.sent) and not ray.wait([receipt], timeout=0)[0]:
+                del self._calls[receipt]
+                self._crew.bench(call.member, receipt, deadline)
+                self._late += call.blocks
+                self._reopen(call.member, call.blocks)
+
+    def _straggles(self, call: _Call, seconds: float) -> bool:
+        """Whether the members that have finished could have done all of its share by now."""
+        if seconds < LATE_SECONDS or self._open or self._suspects:
+            return False
+        idle, member = len(self._crew.members) - len(self._calls), call.member
+        making = [
+            pace for (_, made), of in self._record.paces.items() if made for pace in of.values()
+        ]
+        again = any(a.start < b.stop and b.start < a.stop for a in call.blocks for b in self._late)
+        if again or not (idle and making):
+            return False
+        pace = statistics.median(making)
+        share = _length(self._counted.get(member, []) + self._own.get(member, []) + call.blocks)
+        expected = statistics.median(self._paces[call.making].values() or [pace])
+        return seconds > LATE_SECONDS + 2 * expected * _length(call.blocks) + pace * share / idle
+
+    def _reopen(self, member: Member, blocks: list[range]) -> None:
+        self._open += self._counted.pop(member, []) + self._own.pop(member, []) + blocks
+        self._totals.pop(member, None)
 
     def _count(self, call: _Call, seconds: float) -> None:
         member = call.member
@@ -186,8 +217,7 @@ class Schedule:
     def lose(self, member: Member, reason: object) -> None:
         """Put all of a member's blocks back in the queue."""
         self._crew.dismiss(member, reason)
-        self._open += self._counted.pop(member, []) + self._own.pop(member, [])
-        self._totals.pop(member, None)
+        self._reopen(member, [])
         for receipt, call in list(self._calls.items()):
             if call.member is member:
                 del self._calls[receipt]
