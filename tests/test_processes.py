@@ -105,3 +105,10 @@ def test_a_slow_simulator_gets_small_blocks_which_the_settings_record():
     assert slow.settings["small_blocks"]
     assert problem.longest < 256
     assert_calm(slow, method.replace(small_blocks=True))
+
+
+def test_a_resumed_run_keeps_its_blocks_though_the_pace_has_changed(tmp_path, monkeypatch):
+    method, how = METHOD.replace(n=4096), {"cluster": da.Local(threads=1), "out": tmp_path}
+    da.solve(Sleepy(), method, callback=lambda _: True, **how)
+    monkeypatch.setattr("distampi.data.simulated.SLOW", 1.0)
+    assert_calm(da.solve(Sleepy(), method, **how), method.replace(small_blocks=True))
