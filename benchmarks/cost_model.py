@@ -27,7 +27,7 @@ from distampi.runtime.starting import open_pool
 
 # Assumed, because one machine cannot measure them: 10 Gbit/s, and the size of a node.
 BYTES_PER_SECOND, CORES = 1.25e9, 32
-HOST_CPUS, SLOW_STEP = 8, 150e-6
+HOST_CPUS, SLOW_STEP, INLINED = 8, 150e-6, 100 * 1024
 
 
 class Constants(NamedTuple):
@@ -50,6 +50,13 @@ def tree(actors):
     return levels, calls, actors
 
 
+def head_bytes(nodes, actors, request, total):
+    """In one pass. Totals that are too small for Ray's object store go up the tree by the head."""
+    levels, _, last = tree(actors)
+    relayed = 2 * actors if levels and total < INLINED else 0
+    return nodes * request + (last + relayed) * total
+
+
 def terms(c, n, passes, nodes, actors, cores):
     """The seconds of one iteration, by cause."""
     blocks = -(-n // block_size(n, c.simulate > SLOW))
@@ -58,7 +65,7 @@ def terms(c, n, passes, nodes, actors, cores):
     return {
         "workers": rows * (c.simulate + passes * c.sweep),
         "calls": c.call * (actors * calls + passes * combined) + passes * c.trip * cores / actors,
-        "broadcast": (passes + 1) * c.request_bytes * nodes / BYTES_PER_SECOND,
+        "network": (passes + 1) * head_bytes(nodes, actors, *c[-2:]) / BYTES_PER_SECOND,
         "tree": passes * levels * (c.trip + FAN_IN * c.total_bytes / BYTES_PER_SECOND),
         "solver": passes * c.head,
     }
@@ -103,8 +110,8 @@ def measure(hosts, problem, method):
     row = table("workers", "hosts", "actors", "calls", "model's", "kB", "model's", "CPU, ms")
     for workers in 2, HOST_CPUS, 3 * HOST_CPUS, len(hosts.workers) * HOST_CPUS:
         nodes, actors, calls, moved, cpu, _ = found[workers] = traffic(hosts, problem, q, workers)
-        (_, combined, last), each = tree(actors), (nodes, actors)
-        modelled = (nodes * sizes[0] + last * sizes[1]) / 1e3
+        combined, each = tree(actors)[1], (nodes, actors)
+        modelled = head_bytes(*each, *sizes) / 1e3
         row(
             workers, *each, calls, actors + combined, round(moved / 1e3), round(modelled), 1e3 * cpu
         )

@@ -10,11 +10,11 @@ from distampi.problems import Inventory, Manufactured, MaxCall, Put
 
 
 def intervals():
-    row = table("option", "solve, s", "diagnose, s", "earns", "upper bound", "width, %")
+    row = table("option", "solve, s", "diagnose, s", "from", "to", "width, %")
     for name, problem, seconds in ("put", Put(), 1), ("max-call, d = 5", MaxCall(assets=5), 20):
         solving, solution = timed(da.solve, problem, da.AMPI(seconds=seconds))
         judging, found = timed(da.diagnose, problem, solution)
-        low, high = found.policy_return - 1.96 * found.policy_return_error, found.upper_bound
+        low, high = found.return_interval[0], found.upper_bound
         row(name, solving, judging, f"{low:.3f}", f"{high:.3f}", 100 * (high / low - 1))
 
 
