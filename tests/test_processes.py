@@ -55,6 +55,12 @@ def test_a_quick_simulator_stays_on_threads():
     assert seen == before
 
 
+def test_processes_that_would_not_fit_in_memory_are_not_started(tmp_path, monkeypatch):
+    monkeypatch.setattr(processes, "WORKER_BYTES", 2**50)
+    da.solve(problem := Interpreted(tmp_path), METHOD, cluster=TWO)
+    assert problem.pids() == {os.getpid()}
+
+
 def test_an_error_in_a_process_arrives_as_itself(tmp_path):
     problem = Interpreted(tmp_path)
     with pytest.raises(ZeroDivisionError, match=r"(?s)the tank is empty.*in step"):

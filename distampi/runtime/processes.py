@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from distampi import budget, compiling
+from distampi import budget, compiling, machine
 from distampi.batch import Tally
 from distampi.data.simulated import Simulated
 from distampi.data.source import Source
@@ -37,6 +37,8 @@ logger = logging.getLogger("distampi")
 INTERPRETED = 2e-6
 #: The seconds of such steps that are worth the start of the processes.
 WORTH = 4.0
+#: What an idle worker process needs, with its libraries and compiled loops.
+WORKER_BYTES = 300 * 2**20
 #: How often a wait looks at the budget of time.
 _POLL_SECONDS = 0.1
 
@@ -113,16 +115,20 @@ class ProcessPool(ThreadPool):
         self._theirs, self._owners = 0, dict[int, Connection]()
 
     def start(self) -> None:
-        """If the source cannot be sent, or is not itself there, the threads go on."""
-        if not self._possible:
+        """If the source cannot be sent, or is not itself there, the threads go on.
+
+        The processes take at most half of the free memory.
+        """
+        count = min(self.threads, machine.free_memory() // (2 * WORKER_BYTES))
+        if not self._possible or count < 2:
             return
         self._possible, root = False, Path(self._spill or tempfile.gettempdir()).expanduser()
         root.mkdir(parents=True, exist_ok=True)
         folder = self._children.enter_context(tempfile.TemporaryDirectory("", "distampi-", root))
         self._children.enter_context(by_value(self._code, cloudpickle))
         try:
-            opening = cloudpickle.dumps(self._source), self._room // self.threads, folder
-            links = [self._spawn() for _ in range(self.threads)]
+            opening = cloudpickle.dumps(self._source), self._room // count, folder
+            links = [self._spawn() for _ in range(count)]
             for link in links:
                 link.send(opening)
             for link in links:
@@ -139,7 +145,7 @@ class ProcessPool(ThreadPool):
         variables = {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
         with theirs:
             child = subprocess.Popen(
-                [sys.executable, "-c", script],
+                [sys.executable, "-P", "-c", script],
                 pass_fds=[theirs.fileno()],
                 env=os.environ | variables,
             )

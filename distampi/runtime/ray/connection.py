@@ -23,14 +23,13 @@ from distampi import machine
 from distampi.errors import ClusterError
 from distampi.rkhs import devices
 from distampi.runtime.clusters import Ray
+from distampi.runtime.processes import WORKER_BYTES
 
 logger = logging.getLogger("distampi")
 
 CONNECT_SECONDS = 10
 #: A head speaks gRPC, so it answers this with a frame of that type.
 _HTTP2_GREETING, _HTTP2_SETTINGS = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"\x04"
-#: What an idle worker process needs, with its libraries and compiled loops.
-_WORKER_BYTES = 300 * 2**20
 #: A socket's path holds 107 bytes, or 103 on macOS, and Ray adds 68 to its temporary folder.
 _LONGEST_FOLDER = 35
 
@@ -179,10 +178,10 @@ def _start_private(settings: Ray, home: Path, device: devices.Device) -> None:
             f"Each of {workers} workers needs a GPU, and this machine has {gpus}. Ask for fewer, "
             "or give the address of a cluster."
         )
-    if workers * _WORKER_BYTES > (free := machine.free_memory()):
+    if workers * WORKER_BYTES > (free := machine.free_memory()):
         raise ClusterError(
             f"This machine cannot give {workers} workers: its {machine.size(free)} of free memory "
-            f"hold {free // _WORKER_BYTES}, and it has {machine.cores()} cores. Ask for fewer, or "
+            f"hold {free // WORKER_BYTES}, and it has {machine.cores()} cores. Ask for fewer, or "
             "give the address of a cluster."
         )
     with loopback(home):
