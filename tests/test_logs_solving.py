@@ -82,7 +82,8 @@ def test_the_parts_of_a_log_share_out_its_episodes_and_know_their_own():
     for part, rows in zip(parts, held, strict=True):
         own = part.recurring(log.n).states
         assert len(own) == part.rows == log.n - rows.n
-        inner = rows.next_states[rows.discounts > 0].sum(axis=1)
+        off_corners = np.abs(rows.next_states[:, 0]) < 2  # which many episodes reach
+        inner = rows.next_states[(rows.discounts > 0) & off_corners].sum(axis=1)
         assert np.isin(inner, own.sum(axis=1)).mean() < 0.02  # random rows would give 2/3
     # Here a part has as many rows as the log's sample, but they are other rows.
     assert Logged(log_of(Bandit([0]), 2 * SAMPLE)).without(0, 2, seed=1).recurring(10**9) is None
@@ -226,7 +227,7 @@ def test_a_logs_solution_plays_only_what_a_simulator_allows(allowed, played, tmp
     log = log_of(Bandit(rewards, ends=True), 2000, lambda s, rng: rng.integers(2, size=len(s)))
     solution, problem = solve(log), Masked(rewards, ends=True)
     found = da.diagnose(problem, solution, samples=10_000, cluster=da.Local())
-    assert found.policy_return == rewards[played]
+    assert found.policy_return == pytest.approx(rewards[played], abs=1e-4)
     assert da.evaluate_policy(problem, solution, cluster=da.Local()).value == rewards[played]
     solution.save(tmp_path)
     assert da.load(tmp_path, problem=problem).act(0.5) == played

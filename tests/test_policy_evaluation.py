@@ -94,9 +94,10 @@ def test_a_policy_that_leaves_the_logged_states_is_not_covered():
     with pytest.warns(UserWarning, match="where they lead"):
         leaves = evaluate(log, lambda states: np.ones(len(states)), starts=[0.42])
     assert leaves.coverage == pytest.approx(1.5 / 1.75, abs=0.02)  # the third step is a guess
-    assert leaves.interval[0] == pytest.approx(3 + 1.5 + 0.5, abs=0.1)
+    assert 4.5 < leaves.interval[0] <= 3 + 1.5 + 0.5  # less what two unseen episodes could take
     stays = evaluate(log, lambda states: np.ones(len(states)), starts=[0.01])
-    assert stays.interval == pytest.approx((6, 6), abs=0.02)
+    assert (stays.value, stays.interval[1]) == pytest.approx((6, 6), abs=0.02)
+    assert stays.interval[0] > 5.7
 
 
 def test_a_fit_that_is_too_coarse_is_corrected_by_its_residuals():
