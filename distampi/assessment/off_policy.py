@@ -153,9 +153,9 @@ class _Paths:
         """Choices away from the logged states, and those with no evidence and no row nearby."""
         source, places = self._source, self.places
         unknown = np.tile(~self._among[:, None], chances.shape[1])
-        doubtful = (chances > 0) & ~(
-            source.support.mask(places) if source.support else unknown | True
-        )
+        if not source.support:
+            return unknown
+        doubtful = (chances > 0) & ~source.support.mask(places)
         for each in np.flatnonzero(doubtful.any(axis=0)).tolist():
             asking = np.flatnonzero(doubtful[:, each])
             wanted = np.ceil(_MISSED / chances[asking, each]).clip(max=self._rows.n)

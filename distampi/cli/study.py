@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from distampi import showing
 from distampi.cli.options import Address, ConfigFile, Device, Wait, Workers
 
 if TYPE_CHECKING:
@@ -58,9 +59,7 @@ def study(
 
 def _show(sheet: "Sheet") -> None:
     print(f"\n{sheet.title}")
-    lines = [sheet.columns, *sheet.rows] if sheet.rows else []
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        print("  ".join(map(str.ljust, line, widths)).rstrip())
+    if sheet.rows:
+        print(showing.as_text([sheet.columns, *sheet.rows]))
     for note in sheet.notes:
         print(note)

@@ -160,24 +160,14 @@ class Sampler:
 
     def reach(self, policy: tuple[Policy, ...], count: int) -> list[Array]:
         """For each period, where paths can be."""
-        return by_period(
-            self._samples(Paths(self._seed, 0, count, policy, self.source.blocks_for(count))),
-            len(policy),
-        )
+        draw = Paths(self._seed, 0, count, policy, self.source.blocks_for(count))
+        return by_period(self._samples(draw), len(policy))
 
     def episodes(self, policy: Policies, count: int, steps: int) -> Played:
-        return gather(
-            self._samples(
-                Episodes(
-                    self._seed, count, policy, steps, _NOTES, small=self.source.blocks_for(count)
-                )
-            )
-        )
+        small = self.source.blocks_for(count)
+        draw = Episodes(self._seed, count, policy, steps, _NOTES, small=small)
+        return gather(self._samples(draw))
 
     def paths(self, policy: Policies, count: int, steps: int) -> Rows:
-        blocks = blocks_of(
-            self._samples(
-                Steps(self._seed, count, policy, steps, None, self.source.blocks_for(count))
-            )
-        )
-        return Rows(*map(np.concatenate, zip(*blocks, strict=True)))
+        draw = Steps(self._seed, count, policy, steps, small=self.source.blocks_for(count))
+        return Rows(*map(np.concatenate, zip(*blocks_of(self._samples(draw)), strict=True)))

@@ -158,8 +158,9 @@ def _grow(log: Transitions) -> Evidence:
         depth, points = (node + 1).bit_length() - 1, unit.take(rows, axis=0)
         found = _best_cut(points, taken[rows], count, sure=False) if depth < _DEPTH else None
         varies |= found is not None
-        directed = not supported(rows)[1].all()  # a random policy that repeats itself is patchy too
-        if not found and depth < _DEPTH and directed and _patchy(points, taken[rows]):
+        # Only where some action lacks support: a random policy that repeats itself is patchy too.
+        directed = not found and depth < _DEPTH and not supported(rows)[1].all()
+        if directed and _patchy(points, taken[rows]):
             found = _best_cut(points, taken[rows], count, sure=True)
         if not found and depth < _BLIND_DEPTH:
             found = _middle(points, depth % domain.states.dim, 2 * _LEAST_ROWS * count)
