@@ -1,5 +1,6 @@
 """The pool in this process: threads and spilling change no sample, and simulators stay apart."""
 
+import secrets
 import subprocess
 import sys
 import threading
@@ -29,6 +30,18 @@ def test_any_number_of_threads_draws_the_same_samples(tmp_path):
         for column in ("states", "actions", "rewards", "discounts", "next_states"):
             assert_array_equal(ours[column], theirs[column])
     assert_allclose(one.q(PROBES), three.q(PROBES), atol=1e-6)
+
+
+def test_a_seed_gives_the_same_answer_to_the_last_bit_however_the_threads_are_held_up():
+    class Erratic(Drift):
+        def step(self, states, actions, rng):
+            time.sleep(secrets.randbelow(5) / 1000)
+            return super().step(states, actions, rng)
+
+    method = METHOD.replace(n=40_000, basis=da.Nystrom(centers=30), small_blocks=False)
+    first, *others = (solve(Erratic(), method, cluster=da.Local(threads=3)) for _ in range(3))
+    for other in others:
+        assert_array_equal(other.q(PROBES), first.q(PROBES))
 
 
 class Watchful(Drift):

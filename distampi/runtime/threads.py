@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from contextvars import copy_context
 from dataclasses import replace
 from functools import partial, reduce
+from itertools import takewhile
 from queue import SimpleQueue
 from typing import Any, Self
 
@@ -100,25 +101,31 @@ class ThreadPool:
         helpers = list(zip(self._helpers, self._copies, strict=True))[: len(blocks) - 1]
         if order.draw.simulates and None in self._copies and not self._holds(order, blocks):
             helpers = []
-        queue = iter(blocks)  # shared: each thread takes the next block when it is free
+        # Fixed shares fix the order of the additions, so a seed gives the same answer every time.
+        failed, count = threading.Event(), len(helpers) + 1
 
-        def work(source: Source | None) -> Any:
+        def work(source: Source | None, k: int) -> Any:
+            share = takewhile(lambda _: not failed.is_set(), blocks[k::count])
             try:
                 with devices.using(self.device):
-                    return self._apply(source, order, queue, function, args)
-            finally:
-                for _ in queue:  # after an error or Ctrl-C, leave the others nothing to do
-                    pass
+                    return self._apply(source, order, share, function, args)
+            except BaseException:  # after an error or Ctrl-C, leave the others nothing to do
+                failed.set()
+                raise
 
         futures = [
-            helper.submit(partial(copy_context().run, work, source)) for helper, source in helpers
+            helper.submit(partial(copy_context().run, work, source, k))
+            for k, (helper, source) in enumerate(helpers, 1)
         ]
         try:
-            total = work(self._source)
+            total = work(self._source, 0)
         except (Exception, OutOfTime):  # but not after Ctrl-C
             wait(futures)
             raise
-        wait(futures)
+        try:
+            wait(futures)
+        finally:
+            failed.set()
         return reduce(add, (future.result() for future in futures), total)
 
     def _holds(self, order: Order, blocks: Iterable[int]) -> bool:
