@@ -94,7 +94,7 @@ def solve(
             identity = preflight.identity(data, method, seed)
             store = exits.enter_context(checkpoints.claim(folder, identity, same_problem))
             folder = store.folder
-            if found := checkpoints.latest(folder):
+            if found := checkpoints.latest(folder, method.kernel):
                 stored, rows = found
                 time_left.end -= sum(rows["seconds"].to_pylist())
                 given_more = stored["status"] == "time_limit" and allowed > stored["seconds"]
@@ -102,7 +102,9 @@ def solve(
                     reference = matching.reference_of(method.backup)
                     here = head_device(cluster, device)
                     return _announced(
-                        restore(stored, rows, data.feasible, reference, here, data.hints)
+                        restore(
+                            stored, rows, data.feasible, reference, here, data.hints, method.backup
+                        )
                     )
         method = preflight.with_blocks(data, method, stored)
         report = exits.enter_context(showing(progress))

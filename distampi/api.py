@@ -5,7 +5,7 @@ from distampi.ampi import solve
 from distampi.assessment.comparison import Comparison, compare
 from distampi.assessment.simulation import simulate
 from distampi.assessment.value import PolicyValue, evaluate_policy
-from distampi.bellman.backups import KL, Entropy, Given, Greedy, Minimax, MirrorDescent
+from distampi.bellman.backups import KL, Backup, Entropy, Given, Greedy, Minimax, MirrorDescent
 from distampi.diagnostics import Diagnosis, diagnose
 from distampi.errors import (
     AccuracyWarning,
@@ -30,7 +30,7 @@ from distampi.problems.protocol import Problem
 from distampi.problems.stepwise import from_function
 from distampi.rkhs.devices import GpuError
 from distampi.rkhs.grid import Grid
-from distampi.rkhs.kernels import Gaussian, Matern
+from distampi.rkhs.kernels import Gaussian, Kernel, Matern
 from distampi.rkhs.nystrom import Nystrom
 from distampi.runtime.clusters import Local, Ray
 from distampi.solution import Solution
@@ -45,6 +45,7 @@ __all__ = [
     "KL",
     "LSTD",
     "AccuracyWarning",
+    "Backup",
     "Box",
     "ClusterError",
     "Comparison",
@@ -62,6 +63,7 @@ __all__ = [
     "Grid",
     "Hybrid",
     "Joint",
+    "Kernel",
     "Local",
     "LogError",
     "Matern",

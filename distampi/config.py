@@ -8,8 +8,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt
 
+from distampi.data.folder import Location
 from distampi.errors import SettingsError
-from distampi.logs import Log
+from distampi.loading import load
+from distampi.logs import Log, Transitions
 from distampi.method import AMPI
 from distampi.problems import (
     BusEngines,
@@ -32,6 +34,7 @@ from distampi.problems import (
 )
 from distampi.rkhs.devices import Device, named
 from distampi.runtime.clusters import Cluster, Ray
+from distampi.solution import Solution
 from distampi.spec import Spec, resolve
 
 
@@ -133,6 +136,16 @@ class Config(Spec):
     def source(self) -> Any:
         """What `solve` takes as its first argument."""
         return self.problem.build() if isinstance(self.problem, Built) else self.problem
+
+    def load(self, path: Location, problem: Any, device: Device = "cpu") -> Solution:
+        """A stored solution, with the code that this config names. `problem` is its `source`."""
+        return load(
+            path,
+            problem=None if isinstance(problem, Transitions) else problem,
+            reference=getattr(self.method.backup, "reference", None),
+            device=device,
+            **self.method.extensions(),
+        )
 
     def device_with(self, device: str | None) -> Device:
         """The file's device, or the command line's."""

@@ -6,15 +6,18 @@ from typing import Any
 
 import pyarrow as pa
 
+from distampi.bellman.backups import Backup
 from distampi.bellman.policy import Policy
 from distampi.bellman.rollouts import Feasible, unmasked
 from distampi.data.folder import Folder, Location
 from distampi.data.scale import Scale, unscaled
-from distampi.errors import SettingsError
+from distampi.errors import SettingsError, StorageError
+from distampi.extending import is_users
 from distampi.problems.hints import NAMES, Hints
 from distampi.problems.protocol import Simulator
 from distampi.rkhs import devices
 from distampi.rkhs.features import KernelFeatures
+from distampi.rkhs.kernels import Kernel
 from distampi.solution import Solution
 from distampi.spaces import Domain
 from distampi.storage import checkpoints, snapshot
@@ -35,29 +38,48 @@ class _Missing:
         )
 
 
+class _MissingBackup(Backup):
+    """The same for a backup of the user's own class. It is stored again as it was read."""
+
+    stored: dict[str, Any]
+
+    @property
+    def is_users(self) -> bool:
+        return True
+
+    def model_dump(self, **_: Any) -> dict[str, Any]:
+        return dict(self.stored)
+
+    def probabilities(self, q: Any) -> Any:
+        return _Missing(f"the backup {self.stored['kind']}", "backup=...")()
+
+
 def load(
     path: Location,
     *,
     problem: Any = None,
     reference: Callable[..., Any] | None = None,
+    kernel: Kernel | None = None,
+    backup: Backup | None = None,
     device: devices.Device = "cpu",
 ) -> Solution:
     """Read a saved solution, or the last checkpoint in a run's `out` folder. It runs no code.
 
-    If the policy depends on the problem's `feasible` method or on a `reference` function, pass
-    those again to use `value`, `probabilities` or `act`. If the problem has hints, Q needs it
-    too. `Solution.needs` lists the functions. With `device="cuda"`, a Nyström
-    solution is evaluated on the GPU, wherever it was solved.
+    If the policy depends on the problem's `feasible` method, a `reference` function or a `backup`
+    of your own class, pass those again to use `value`, `probabilities` or `act`. Q itself needs a
+    problem that has hints, and a `kernel` of your own class. `Solution.needs` lists them. With
+    `device="cuda"`, a Nyström solution is evaluated on the GPU, wherever it was solved.
     """
     devices.require(device)
     simulator = None if problem is None else Simulator(problem)
     feasible = simulator.feasible if simulator and simulator.masked else None
     solution = restore(
-        *checkpoints.read_any(Folder.at(path)),
+        *checkpoints.read_any(Folder.at(path), kernel),
         feasible,
         reference,
         device,
         getattr(simulator, "hints", None),
+        backup,
     )
     if feasible and solution.feasible is unmasked:  # such as a log's, which knows no mask
         solution = replace(solution, feasible=feasible)
@@ -76,6 +98,7 @@ def restore(
     reference: Any,
     device: devices.Device = "cpu",
     hints: Hints | None = None,
+    own_backup: Backup | None = None,
 ) -> Solution:
     """The inverse of `Solution.describe`."""
     if "feasible" not in stored["needs"]:
@@ -85,7 +108,7 @@ def restore(
         reference = None
     elif reference is None:
         reference = _Missing("the backup's reference", "reference=...")
-    backup = snapshot.backup(stored["backup"], reference)
+    backup = _backup(stored["backup"], reference, own_backup)
     limits = stored["limits"] and tuple(stored["limits"])
     domain = Domain(**stored["domain"])
     fitted = domain.clocked if domain.horizon and not stored["periods"] else domain
@@ -105,6 +128,14 @@ def restore(
     status, settings = stored["status"], stored["settings"]
     told = names, labels, periods, stored.get("visited"), checked, log
     return Solution(domain, policy, history, status, settings, feasible, device, *told)
+
+
+def _backup(stored: dict[str, Any], reference: Any, own: Backup | None) -> Backup:
+    if isinstance(stored.get("reference"), str):  # validating it would import that name
+        raise StorageError("The stored backup names a function. Stored files never run code.")
+    if is_users(stored) and own is None:
+        return _MissingBackup(stored=stored)
+    return Backup.restored(stored | ({"reference": reference} if reference else {}), own)
 
 
 def _hints(stored: dict[str, Any], domain: Domain, given: Hints | None) -> Hints | None:

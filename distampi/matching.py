@@ -92,7 +92,7 @@ def for_log(method: AMPI, log: Transitions) -> AMPI:
         method = method.replace(initial_q=adapted(method.initial_q))
     if method.backup and callable(reference := getattr(method.backup, "reference", None)):
         method = method.replace(backup=method.backup.replace(reference=adapted(reference)))
-    centers = np.array(getattr(method.basis, "centers", None))
+    centers = np.array(method.basis and method.basis.centers)
     if log.scale and method.basis and centers.shape[1:] == (log.domain.states.dim,):
         method = method.replace(basis=method.basis.replace(centers=log.scale(centers)))
     return method

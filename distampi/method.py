@@ -3,14 +3,14 @@
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
+from pydantic import BeforeValidator, Field, PositiveFloat, SerializeAsAny, model_validator
 
-from distampi.bellman.backups import KL, Backup, Given, Greedy, Minimax, MirrorDescent
+from distampi.bellman.backups import Backup, Greedy, Minimax
 from distampi.errors import SettingsError
 from distampi.evaluation import Evaluation, Rollout
 from distampi.evaluation.falkon import Falkon
-from distampi.rkhs.grid import MOST_AXES, Grid
-from distampi.rkhs.kernels import CLOSED_FORMS, Kernel, Matern
+from distampi.rkhs.grid import Grid
+from distampi.rkhs.kernels import Kernel, needs_grid
 from distampi.rkhs.nystrom import Nystrom
 from distampi.spaces import MOST_ACTION_AXES, Box, Domain, Joint
 from distampi.spec import FROM_NUMPY, Function, Spec
@@ -20,6 +20,8 @@ MOST_ACTIONS, MOST_CHOICES = 4096, 32
 SECONDS = 60.0
 
 _Size = Annotated[int, Field(ge=2, le=10**13), FROM_NUMPY]
+_Backup = Annotated[Backup, SerializeAsAny(), BeforeValidator(Backup.named)]
+_Kernel = Annotated[Kernel, SerializeAsAny(), BeforeValidator(Kernel.named)]
 
 
 class PaperRidge(Spec):
@@ -69,8 +71,8 @@ class AMPI(Spec):
     seconds: PositiveFloat | None = None
     iterations: Annotated[int, Field(ge=1)] | None = None
     evaluation: Evaluation | None = None
-    backup: Backup | None = None
-    kernel: Kernel | None = None
+    backup: _Backup | None = None
+    kernel: _Kernel | None = None
     basis: Annotated[Nystrom | Grid, Field(discriminator="kind")] | None = None
     ridge: PositiveFloat | PaperRidge | None = None
     initial_q: Annotated[float | Function | None, BeforeValidator(_q_of)] = None
@@ -102,8 +104,13 @@ class AMPI(Spec):
     def backup_for(self, domain: Domain) -> Backup:
         return self.backup or (Minimax() if isinstance(domain.actions, Joint) else Greedy())
 
+    def extensions(self) -> dict[str, Any]:
+        """The kernel and the backup, if they are of the user's own classes."""
+        both = {"kernel": self.kernel, "backup": self.backup}
+        return {name: each for name, each in both.items() if each and each.is_users}
+
     def functions(self) -> list[Any]:
-        """The user's own code among the settings."""
+        """The user's own functions among the settings."""
         return [f for f in (self.initial_q, getattr(self.backup, "reference", None)) if callable(f)]
 
 
@@ -112,8 +119,8 @@ class Settings(AMPI):
 
     n: _Size
     evaluation: Evaluation
-    backup: Backup
-    kernel: Kernel
+    backup: _Backup
+    kernel: _Kernel
     basis: Annotated[Nystrom | Grid, Field(discriminator="kind")]
     ridge: PositiveFloat
 
@@ -122,22 +129,11 @@ class Settings(AMPI):
         return Settings(**dict(method) | chosen | dict[str, Any](backup=method.backup_for(domain)))
 
 
-def needs_grid(method: AMPI) -> bool:
-    """Whether the kernel has no closed form for the fused loops."""
-    return isinstance(method.kernel, Matern) and method.kernel.nu not in (None, *CLOSED_FORMS)
-
-
 def grid_obstacle(method: AMPI, domain: Domain) -> str | None:
     """Why the grid basis cannot be used, if it cannot."""
-    if domain.states.dim > MOST_AXES:
-        return f"takes up to {MOST_AXES} axes of states, not {domain.states.dim}"
-    if isinstance(domain.actions, Box):
-        return "takes finite actions only"
-    if domain.states.categories.any():
-        return "takes no categorical axis of more than two values"
     if isinstance(method.evaluation, Falkon):
         return "has no centres for Falkon to fit"
-    return None
+    return Grid.obstacle(method.kernel, domain)
 
 
 def check_supported(
@@ -148,8 +144,12 @@ def check_supported(
     With hints, `fitted` is the domain of the regression.
     """
     actions, backup, criterion = domain.actions, method.backup_for(domain), domain.criterion
-    continuous, evaluation = isinstance(actions, Box), method.evaluation or Rollout()
-    name, obstacle = type(backup).__name__, grid_obstacle(method, fitted or domain)
+    evaluation, kernel = method.evaluation or Rollout(), method.kernel
+    obstacle, regular = (
+        grid_obstacle(method, fitted or domain),
+        method.basis and method.basis.regular,
+    )
+    unsuited = backup.obstacle(domain)
     refusals = [
         (
             method.literal and not criterion.discounted,
@@ -165,10 +165,6 @@ def check_supported(
             "Backward induction starts from the problem's final_value. Leave initial_q out.",
         ),
         (
-            bool(criterion.periods) and isinstance(backup, MirrorDescent),
-            "With a finite horizon, Greedy gives MirrorDescent's limit in one sweep. Use that.",
-        ),
-        (
             criterion.gamma == 1 and evaluation.horizon == math.inf,
             f"LSTD and BRM need a discount, and this is {criterion}. Leave evaluation out.",
         ),
@@ -177,36 +173,21 @@ def check_supported(
             "With hints, only the rest of Q is fitted, so initial_q can only be a number.",
         ),
         (
-            isinstance(actions, Box) and bool(actions.integer) and hasattr(backup, "temperature"),
-            f"{name} cannot integrate over an integer axis of actions. Use Discrete or Hybrid.",
-        ),
-        (
             logged and (getattr(method.evaluation, "steps", None) or 1) > 1,
             "A log holds no rollouts of the policy, so `steps` must be 1. For longer steps use "
             "LSTD or BRM, or leave evaluation out.",
         ),
+        (unsuited is not None, unsuited),
         (
-            isinstance(actions, Joint) and not isinstance(backup, Minimax | Given),
-            f"{name} does not solve games. With Joint actions use Minimax, or leave backup out.",
-        ),
-        (
-            isinstance(backup, Minimax) and not isinstance(actions, Joint),
-            "Minimax needs two players. Give the domain Joint actions, or leave backup out.",
-        ),
-        (
-            continuous and isinstance(backup, MirrorDescent),
-            "MirrorDescent needs Discrete actions. With a Box use Greedy, Entropy or KL.",
-        ),
-        (
-            continuous and isinstance(backup, KL) and isinstance(backup.reference, tuple),
-            "With a Box of actions, KL.reference must be a function (states, actions) → densities.",
+            isinstance(evaluation, Falkon) and bool(kernel and kernel.is_users),
+            "Falkon has only its own kernels. Use Rollout, which solves the same regression.",
         ),
         (
             isinstance((fitted or domain).actions, Box) and isinstance(evaluation, Falkon),
             "Falkon fits one function per action, so it cannot do a Box of actions. Use Rollout.",
         ),
         (
-            isinstance(backup, MirrorDescent) and callable(method.initial_q),
+            backup.accumulates and callable(method.initial_q),
             "MirrorDescent sums its iterates in the basis, so initial_q can only be a number.",
         ),
         (
@@ -218,13 +199,13 @@ def check_supported(
             "steps.",
         ),
         (
-            isinstance(method.basis, Grid) and obstacle is not None,
+            bool(regular) and obstacle is not None,
             f"Grid {obstacle}. Use Nystrom, or leave basis out.",
         ),
         (
-            needs_grid(method) and (isinstance(method.basis, Nystrom) or obstacle is not None),
-            "With Nystrom, Matern.nu must be 0.5, 1.5 or 2.5. Other values need Grid"
-            + (f", which {obstacle}." if obstacle else "."),
+            needs_grid(kernel) and (regular is False or obstacle is not None),
+            "Nystrom needs a profile that it can compile, so Matern.nu must be 0.5, 1.5 or 2.5. "
+            "Other kernels need Grid" + (f", which {obstacle}." if obstacle else "."),
         ),
     ]
     for refused, message in refusals:
@@ -232,3 +213,8 @@ def check_supported(
             raise SettingsError(message)
     if isinstance(method.evaluation, Falkon):
         method.evaluation.require()
+    if kernel and kernel.is_users:
+        box = (fitted or domain).states
+        kernel.completed().check(box.dim + len(box.periodic))
+        if not needs_grid(kernel):
+            _ = kernel.formula  # it raises if the profile cannot be compiled

@@ -7,18 +7,17 @@ from typing import Any
 import numpy as np
 
 from distampi import matching
-from distampi.bellman import reference
-from distampi.bellman.backups import KL, Given
 from distampi.data.simulated import Simulated
 from distampi.data.source import Source, generator
 from distampi.errors import SettingsError
+from distampi.extending import IDENTITY
 from distampi.logs.source import Logged
 from distampi.logs.transitions import Transitions
-from distampi.method import AMPI, check_supported, needs_grid
+from distampi.method import AMPI, check_supported
 from distampi.problems.answers import call
 from distampi.problems.contents import Contents, steady
 from distampi.rkhs import devices
-from distampi.rkhs.grid import Grid
+from distampi.rkhs.kernels import needs_grid
 from distampi.spaces import Box
 from distampi.storage.checkpoints import Identity
 from distampi.tuning import capacity, rules
@@ -54,9 +53,9 @@ def admit(given: Any, method: AMPI, seed: int, device: devices.Device) -> tuple[
     if logged and source.domain.average:
         raise SettingsError("A log cannot be solved for the average reward. Use a gamma near 1.")
     capacity.check_memory(rules.completed(method, fitted.domain), fitted, device)
-    if isinstance(method.backup, KL) and method.backup.reference:
+    if method.backup and method.backup.relative:
         states = source.pilot(64, generator(seed, "reference")).states
-        reference.check(method.backup, source.hints, states, source.feasible(states))
+        method.backup.check(source.hints, states, source.feasible(states))
     if not hinted:
         source.check()
     return source, method
@@ -86,7 +85,8 @@ def _source(given: Any) -> Source:
 
 def check_device(method: AMPI, device: devices.Device) -> None:
     """Refuse a device on which these settings would compute nothing."""
-    if devices.named(device) == "cuda" and (isinstance(method.basis, Grid) or needs_grid(method)):
+    regular = (method.basis and method.basis.regular) or needs_grid(method.kernel)
+    if devices.named(device) == "cuda" and regular:
         raise SettingsError(
             "device='cuda' computes the Nyström basis, and these settings need Grid, which runs on "
             "CPUs only. Use basis=Nystrom() with a Gaussian kernel or ν = 0.5, 1.5 or 2.5; or "
@@ -100,10 +100,12 @@ def identity(source: Source, method: AMPI, seed: int) -> Identity:
     settings = {
         "seed": seed,
         "domain": source.domain.model_dump(mode="json"),
-        "method": method.model_dump(mode="json", exclude_none=True) | budgeted,
+        "method": method.model_dump(mode="json", exclude_none=True, context=IDENTITY) | budgeted,
     }
     things = {"initial_q": method.initial_q, "reference": getattr(method.backup, "reference", None)}
-    things = {name: thing for name, thing in things.items() if callable(thing)}
+    things = {
+        name: thing for name, thing in things.items() if callable(thing)
+    } | method.extensions()
     if isinstance(source, Simulated):
         things["problem"] = source.simulator.problem
     elif isinstance(source, Logged) and (scale := source.log.scale):
@@ -123,7 +125,7 @@ def _answers(source: Source, method: AMPI, rng: np.random.Generator) -> list[flo
     arguments = (states, actions) if isinstance(source.domain.actions, Box) else (states,)
     answers = []
     for function in method.functions():
-        given = isinstance(method.backup, Given) and function is method.backup.reference
+        given = function is not method.initial_q and method.backup and not method.backup.improves
         answer = call(function, "The reference", source.hints.t, *arguments[: 1 if given else 2])
         answers += [np.ravel(x).tolist() for x in (answer if type(answer) is tuple else [answer])]
     return [x for numbers in answers for x in numbers]

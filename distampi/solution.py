@@ -15,13 +15,12 @@ import numpy as np
 import pyarrow as pa
 
 from distampi import machine, naming, showing
-from distampi.bellman.backups import Entropy, Given, Greedy, Minimax
 from distampi.bellman.policy import Choice, Policy, draw
 from distampi.bellman.rollouts import Feasible, consult, unmasked
 from distampi.data.folder import Folder, Location
 from distampi.data.scale import scale_of, unscaled
 from distampi.errors import SettingsError
-from distampi.method import AMPI
+from distampi.method import Settings
 from distampi.problems.hints import NAMES
 from distampi.rkhs import devices
 from distampi.rkhs.function import QFunction
@@ -123,9 +122,15 @@ class Solution:
 
     @property
     def needs(self) -> list[str]:
-        """The user's functions that the policy depends on. They are not stored."""
-        hints, reference = self.policy.hints, getattr(self.policy.backup, "reference", None)
-        others = {"feasible": self.feasible is not unmasked, "reference": callable(reference)}
+        """The user's code that the policy depends on. It is not stored."""
+        policy, hints = self.policy, self.policy.hints
+        kernel = getattr(getattr(unscaled(policy.q), "features", None), "kernel", None)
+        others = {
+            "feasible": self.feasible is not unmasked,
+            "reference": callable(policy.reference),
+            "kernel": kernel and kernel.is_users,
+            "backup": policy.backup.is_users,
+        }
         hinted = [name for name in NAMES if hints and hints.has(name)]
         return [name for name, needed in others.items() if needed] + hinted
 
@@ -207,8 +212,8 @@ class Solution:
             batch, single = self._states(states)
             if single:  # as in a control loop, where the general way's overhead would show
                 return cast(Array, self.policy.q.rows(batch).argmax())
-        mixes = isinstance(self.policy.backup, Minimax | Given) or self.policy.temperature > 0
-        if mixes and (rng is not None or isinstance(self.policy.backup, Minimax)):
+        backup = self.policy.backup
+        if backup.plays_both_sides or (rng is not None and not backup.maximises):
             random = np.random.default_rng(rng)
             return self._consult(
                 states,
@@ -222,7 +227,7 @@ class Solution:
     def _takes_the_largest(self) -> bool:
         """Whether the likeliest action is simply that of the largest Q."""
         policy = self.policy
-        plain = isinstance(policy.backup, Greedy | Entropy) and not (policy.support or policy.hints)
+        plain = policy.backup.favours_the_largest and not (policy.support or policy.hints)
         finite = isinstance(self.domain.actions, Discrete) and self.feasible is unmasked
         return plain and finite and self.device == "cpu"
 
@@ -441,13 +446,13 @@ def assemble(
     answer: Policy | tuple[Policy, ...],
     history: pa.Table,
     status: Status,
-    used: AMPI,
+    used: Settings,
     feasible: Feasible | None,
 ) -> Solution:
     """A run's solution. It computes in float64, whatever precision the run worked in."""
     periods = tuple(map(_widened, answer)) if isinstance(answer, tuple) else ()
     policy = periods[0] if isinstance(answer, tuple) else _widened(answer)
-    listed = isinstance(getattr(used.basis, "centers", None), tuple)
+    listed = isinstance(used.basis.centers, tuple)
     left_out = {"kind": True, "basis": {"centers"} if listed else set()}
     settings = used.model_dump(mode="json", exclude_none=True, exclude=left_out)  # type: ignore[arg-type]
     if listed:  # as the array that Q has anyway, which a checkpoint then stores once

@@ -5,7 +5,7 @@ import pkgutil
 import re
 import reprlib
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Self, get_args
+from typing import Annotated, Any, ClassVar, Self, get_args
 
 from pydantic import (
     BaseModel,
@@ -24,6 +24,17 @@ class Spec(BaseModel):
     """Frozen, validated settings that refuse unknown keys."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+    #: Whether a user's subclass is honoured. Others would be stored and chosen as their parent.
+    subclassable: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        ours = next(base for base in cls.__mro__ if base.__module__.startswith("distampi."))
+        if ours is not cls and not (ours.subclassable or hasattr(ours, "step")):  # type: ignore[attr-defined]
+            raise SettingsError(
+                f"{cls.__name__} cannot subclass {ours.__name__}. You can subclass da.Kernel, "
+                "da.Matern, da.Gaussian, da.Backup, da.Greedy and the catalogue's problems."
+            )
 
     def __init__(self, /, *unnamed: Any, **settings: Any) -> None:
         if unnamed:
@@ -65,7 +76,7 @@ def _kinds(annotation: Any) -> dict[str, str]:
     return {kind: name for part in get_args(annotation) for kind, name in _kinds(part).items()}
 
 
-def _wrong_kind(kinds: dict[str, str], given: Any) -> str:
+def wrong_kind(kinds: dict[str, str], given: Any) -> str:
     if isinstance(given, type):
         return f"got the class {given.__name__}. Pass an instance: {given.__name__}(...)."
     if isinstance(given, Mapping) and "kind" in given:
@@ -90,7 +101,7 @@ def _explain(spec: type[Spec], error: ValidationError) -> str:
     if fault["type"] == "missing" or (name and fault["input"] is None):
         return f"{spec.__name__} needs the setting {name!r}."
     if fault["type"] in _WRONG_KIND and (kinds := _kinds(spec.model_fields[name].annotation)):
-        return f"{spec.__name__}.{name} {_wrong_kind(kinds, fault['input'])}"
+        return f"{spec.__name__}.{name} {wrong_kind(kinds, fault['input'])}"
     causes = [f["ctx"]["error"] for f in faults if f["type"] == "value_error"]
     if causes:
         if isinstance(causes[0], SettingsError) or not name:

@@ -13,11 +13,11 @@ from numba import cuda
 from typer.testing import CliRunner
 
 import distampi as da
+import toys
 from distampi import cli
 from distampi.data.simulated import Simulated
 from distampi.rkhs import devices
 from distampi.rkhs.cuda import tiles
-from distampi.rkhs.kernels import CLOSED_FORMS
 from distampi.runtime.ray.jobs import entrypoint
 from distampi.runtime.starting import open_pool
 from faults import started
@@ -44,15 +44,16 @@ def test_the_simulator_passes_the_tests_of_a_device():
 
 
 #: Each kernel in each precision. The profiles, the axes and the sums take turns.
-SHAPES = zip(itertools.cycle(CLOSED_FORMS), [1, 3, 8, 21, 2, 8], [1, 3, 1, 8, 2, 4])
+FORMULAS = [kernel.formula for kernel in toys.KERNELS]
+SHAPES = zip(itertools.cycle(FORMULAS), [1, 3, 8, 21, 2, 8], [1, 3, 1, 8, 2, 4])
 BUILDS = [
     (kernel, tiles.Tile.of(nu, dtype, dim, sums))
     for (dtype, kernel), (nu, dim, sums) in zip(
         itertools.product(["float32", "float64"], KERNELS), SHAPES, strict=True
     )
 ]
-BUILDS += [(tiles.forward, tiles.Tile.of(2.5, "float32", 8, 1))]
-BUILDS += [(tiles.adjoint, tiles.Tile.of(np.inf, "float32", 8, 8))]
+BUILDS += [(tiles.forward, tiles.Tile.of(FORMULAS[2], "float32", 8, 1))]
+BUILDS += [(tiles.adjoint, tiles.Tile.of(FORMULAS[3], "float32", 8, 8))]
 
 
 @not_simulated
@@ -75,9 +76,9 @@ def test_every_kernel_compiles_to_lean_ptx(kernel, tile, cc):
 
 
 def test_a_tile_shrinks_to_fit_in_shared_memory_or_is_refused():
-    assert tiles.Tile.of(2.5, "float64", 184, 99).threads == 32
+    assert tiles.Tile.of("", "float64", 184, 99).threads == 32
     with pytest.raises(da.SettingsError, match="185 dimensions"):
-        tiles.Tile.of(2.5, "float64", 185, 99)
+        tiles.Tile.of("", "float64", 185, 99)
 
 
 @without_gpu

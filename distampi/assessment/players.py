@@ -84,7 +84,7 @@ def playing(
 ) -> Iterator[Pool]:
     """Workers that have the problem's code, and that of these policies."""
     source.check()
-    references = [getattr(in_period(each, 0).backup, "reference", None) for each in policies]
+    references = [in_period(each, 0).reference for each in policies]
     with open_pool(cluster, source, [source.simulator.problem, *references]) as pool:
         yield pool
 

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from distampi.bellman.backups import Given
 from distampi.errors import ProblemError
 from distampi.problems.answers import call, checked
 from distampi.problems.hints import Hints
@@ -13,10 +12,10 @@ from distampi.spaces import Array, Box, Discrete, Joint
 _WHO = "The policy"
 
 
-def actions_within(backup: Given, hints: Hints, states: Array) -> Array:
+def actions_within(policy: Any, hints: Hints, states: Array) -> Array:
     """(n, k): its continuous actions."""
     answer, box = (
-        np.asarray(call(backup.reference, _WHO, hints.t, states.copy())),
+        np.asarray(call(policy, _WHO, hints.t, states.copy())),
         hints.domain.actions,
     )
     assert isinstance(box, Box)
@@ -35,10 +34,10 @@ def actions_within(backup: Given, hints: Hints, states: Array) -> Array:
 
 
 def probabilities(
-    backup: Given, space: Discrete | Joint, states: Array, mask: Array | None, t: int | None
+    policy: Any, space: Discrete | Joint, states: Array, mask: Array | None, t: int | None
 ) -> Array:
     """(n, A): its probabilities, whether it gives those or one action per state."""
-    n, answer = len(states), call(backup.reference, _WHO, t, states.copy())
+    n, answer = len(states), call(policy, _WHO, t, states.copy())
     if isinstance(space, Joint) and isinstance(answer, tuple) and len(answer) == 2:
         first, second = (_mixture(*part, states) for part in zip(answer, space.shape, strict=True))
         return np.einsum("na,nb->nab", first, second).reshape(n, space.n)

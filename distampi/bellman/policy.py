@@ -1,6 +1,5 @@
 """The policy of a Q function: a backup, applied at states."""
 
-import math
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -8,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distampi.batch import Decision
-from distampi.bellman import given, reference
+from distampi.bellman import given
 from distampi.bellman.action_values import ActionValues, q_at
-from distampi.bellman.backups import KL, Backup, Entropy, Given, Greedy, Minimax
+from distampi.bellman.backups import Backup, Situation, soften
 from distampi.bellman.quadrature import Nodes, covering, focus, order
-from distampi.bellman.support import Support, dominated, on_nodes
+from distampi.bellman.support import Support, on_nodes
 from distampi.compiling import compiled, reads, writes
 from distampi.problems.hints import Hints
 from distampi.rkhs.actions import ActionFeatures, OneHot, contract
@@ -110,7 +109,12 @@ class Policy:
     @property
     def temperature(self) -> float:
         """η, which is 0 for a backup that is not regularised."""
-        return getattr(self.backup, "temperature", 0.0)
+        return self.backup.softness
+
+    @property
+    def reference(self) -> Any:
+        """The policy that the backup stays near or follows, if it has one."""
+        return getattr(self.backup, "reference", None)
 
     @property
     def space(self) -> Actions:
@@ -173,30 +177,22 @@ class Policy:
         return [self.q.limiter(rows, states) if self.q.limiter else rows.copy(), logits]
 
     def _among_finite(self, space: Discrete | Joint, states: Array, mask: Array | None) -> Decision:
-        backup, log_weights = self.backup, None
+        log_weights = None
         if self.earlier is not None:
             rows, logits = self._with_earlier(self.earlier, states, mask)
             log_weights = logits / self.temperature
         else:
             rows = ActionValues(self.q, self.hints, states).finite(mask)
-        if isinstance(backup, Given):
-            return backup(rows, given.probabilities(backup, space, states, mask, self.t))
         if self.support:
             mask = self.support.mask(states, mask)
-        if isinstance(backup, Minimax):
-            payoffs = rows.reshape(len(rows), *space.shape)
-            return backup(payoffs if mask is None else dominated(payoffs, mask))
-        if isinstance(backup, KL) and backup.reference:
-            log_weights = reference.log_probabilities(backup, states, space.n, mask, self.t)
-        if mask is not None:
-            log_weights = np.where(mask, 0.0 if log_weights is None else log_weights, -np.inf)
-        return backup(rows, log_weights)
+        at = Situation(space, states, mask, self.t, self.q.offset)
+        return self.backup.among(rows, at, log_weights)
 
     def _within_box(self, space: Box, states: Array, mask: Array | None, detail: int) -> Choice:
         backup, temperature, box = self.backup, self.temperature, space.quantity
         hints = Hints.none(space) if self.hints is None else self.hints
-        if isinstance(backup, Given):  # a window of no width, around its action
-            chosen = given.actions_within(backup, hints, states)
+        if not backup.improves:  # a window of no width, around its action
+            chosen = given.actions_within(self.reference, hints, states)
             value = self.at(states, chosen) - self.q.offset
             probs = np.full((len(states), 2**space.dim), 0.5**space.dim)
             decision = Decision(probs, np.zeros(len(states)), value)
@@ -207,9 +203,8 @@ class Policy:
         def log_weight(nodes: Nodes, rows: Any) -> Any:
             """Of the reference's density, or −∞ where a log has no support."""
             found = 0.0 if supported is None else on_nodes(supported[rows], space, nodes)
-            if isinstance(backup, KL) and backup.reference:
-                return found + reference.log_density(backup, states[rows], nodes, self.t)
-            return found
+            density = backup.log_density(states[rows], nodes, self.t) if self.reference else None
+            return found if density is None else found + density
 
         def score(nodes: Nodes, rows: Any) -> Array:
             return values.on(nodes, rows) + (temperature or 1) * log_weight(nodes, rows)
@@ -219,30 +214,20 @@ class Policy:
         q, size = np.hstack(scores), scores[0].shape[1]
         allowed = None if mask is None else np.where(mask, 0, -np.inf).repeat(size, axis=1)
         if not temperature:
-            return Choice(Greedy()(q, allowed), space, windows)
+            return Choice(backup(q, allowed), space, windows)
         weights = np.hstack([nodes.log_weights() for nodes in windows])
-        if supported is not None or getattr(backup, "reference", None):  # part them again
+        if supported is not None or self.reference:  # part them again
             q = np.hstack([values.on(nodes, slice(None)) for nodes in windows])
             weights = weights + np.hstack([log_weight(nodes, slice(None)) for nodes in windows])
-        if isinstance(backup, KL) and not backup.reference:
+        if backup.relative and not self.reference:
             choices = len(windows) if mask is None else mask.sum(axis=1, keepdims=True)
             sides = np.maximum(high - low, 1e-12 * box.width)
             weights = weights - np.log(choices * sides.prod(axis=1, keepdims=True))
         # The window holds only part of the reference's mass, so it must not be normalised again.
-        soft = Entropy(temperature=temperature)
-        return Choice(soft(q, weights if allowed is None else weights + allowed), space, windows)
+        weights = weights if allowed is None else weights + allowed
+        return Choice(soften(q, weights, temperature), space, windows)
 
     def bonus_range(self) -> tuple[float, float]:
         """How far regularisation can move the value of one step, down and up."""
-        if not isinstance(self.backup, Entropy):
-            return 0.0, 0.0
-        space, temperature = self.space, self.backup.temperature
-        if not isinstance(space, Box):
-            return 0.0, temperature * math.log(space.n)
-        volume = math.log(space.quantity.volume)
-        narrowed = (
-            12 * math.log(10) * space.dim * bool(self.hints and self.hints.has("action_bounds"))
-        )
-        return temperature * (volume - narrowed), temperature * (
-            volume + math.log(len(space.choices))
-        )
+        bounded = bool(self.hints and self.hints.has("action_bounds"))
+        return self.backup.bonus_range(self.space, bounded)

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from distampi.bellman.backups import KL
 from distampi.bellman.quadrature import Nodes, covering, focus
 from distampi.errors import ProblemError
 from distampi.problems.answers import call, checked
@@ -12,14 +11,14 @@ from distampi.problems.hints import Hints
 from distampi.spaces import Array, Box
 
 
-def check(backup: KL, hints: Hints, states: Array, mask: Array | None) -> None:
+def check(rho: Any, hints: Hints, states: Array, mask: Array | None) -> None:
     """Raise unless the reference is a distribution at these states."""
     if not isinstance(space := hints.domain.actions, Box):
-        log_probabilities(backup, states, space.n, mask, hints.t)
+        log_probabilities(rho, states, space.n, mask, hints.t)
         return
 
     def score(nodes: Nodes, rows: Any = slice(None)) -> Array:
-        return log_density(backup, states[rows], nodes, hints.t)
+        return log_density(rho, states[rows], nodes, hints.t)
 
     windows = (covering(space.quantity, *hints.bounds(states), choice) for choice in space.choices)
     found = [focus(window, score, 1.0, detail=2) for window in windows]
@@ -28,32 +27,32 @@ def check(backup: KL, hints: Hints, states: Array, mask: Array | None) -> None:
 
 
 def log_probabilities(
-    backup: KL, states: Array, count: int, mask: Array | None, t: int | None
+    rho: Any, states: Array, count: int, mask: Array | None, t: int | None
 ) -> Array:
     """(n, A): log ρ for finite actions."""
-    probs = _ask(backup, t, (len(states), count), "probabilities", states)
+    probs = _ask(rho, t, (len(states), count), "probabilities", states)
     _check_mass(probs @ np.ones(count), states, 1e-4, "sums")
     return _log(probs if mask is None else probs * mask, states)
 
 
-def log_density(backup: KL, states: Array, nodes: Nodes, t: int | None) -> Array:
+def log_density(rho: Any, states: Array, nodes: Nodes, t: int | None) -> Array:
     """(n, nodes): log ρ for continuous actions."""
     points = nodes.points()
     n, count, k = len(states), *points.shape[1:]
     actions = np.broadcast_to(points, (n, count, k)).reshape(-1, k).copy()
-    density = _ask(backup, t, (n * count,), "densities", np.repeat(states, count, axis=0), actions)
+    density = _ask(rho, t, (n * count,), "densities", np.repeat(states, count, axis=0), actions)
     if nodes.choice is not None:  # another choice may have all the weight
         density = np.maximum(density, 1e-300)
     return _log(density.reshape(n, count), states)
 
 
 def _ask(
-    backup: KL, t: int | None, shape: tuple[int, ...], what: str, states: Array, *actions: Array
+    rho: Any, t: int | None, shape: tuple[int, ...], what: str, states: Array, *actions: Array
 ) -> Array:
-    if callable(backup.reference):
-        answer = call(backup.reference, "KL.reference", t, states.copy(), *actions)
+    if callable(rho):
+        answer = call(rho, "KL.reference", t, states.copy(), *actions)
     else:
-        answer = np.tile(np.array(backup.reference), (len(states), 1))
+        answer = np.tile(np.array(rho), (len(states), 1))
     values = checked(answer, shape, "KL.reference", what, states)
     if (values < 0).any():
         row = np.argwhere(values < 0)[0, 0]

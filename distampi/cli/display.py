@@ -36,7 +36,7 @@ def summary(problem: Any, solution: Solution, cluster: Cluster | None) -> dict[s
 
 def _corner(problem: Any, solution: Solution) -> dict[str, str]:
     """V at the box's lowest corner beside its exact value, where a plain maximum gives that."""
-    if solution.domain.actions.kind != "discrete" or solution.policy.temperature:
+    if solution.domain.actions.kind != "discrete" or not solution.policy.backup.maximises:
         return {}
     corner = np.array([solution.domain.states.low])
     mask = solution.feasible(corner)

@@ -20,21 +20,13 @@ def evaluate(
     from distampi.assessment.value import evaluate_policy
     from distampi.cli import display
     from distampi.config import Config
-    from distampi.loading import load
     from distampi.logs import Transitions
 
     settings = Config.read(config)
     problem = settings.source()
     cluster = settings.cluster_with(workers=workers, address=address, wait=wait)
-    reference = getattr(settings.method.backup, "reference", None)
-    logged = isinstance(problem, Transitions)
-    stored = load(
-        solution,
-        problem=None if logged else problem,
-        reference=reference,
-        device=settings.device_with(device),
-    )
-    if logged:
+    stored = settings.load(solution, problem, settings.device_with(device))
+    if isinstance(problem, Transitions):
         method = settings.method.replace(backup=None)
         worth = evaluate_policy(problem, stored, method, seed=settings.seed, cluster=cluster)
         display.show(display.policy_value(worth))

@@ -14,7 +14,6 @@ import numpy as np
 
 from distampi.assessment.comparison import Estimate
 from distampi.assessment.players import shape_of
-from distampi.bellman.backups import Given, Greedy, MirrorDescent
 from distampi.bellman.policy import Policy
 from distampi.bellman.rollouts import Policies, in_period
 from distampi.data.episodes import Played
@@ -64,7 +63,7 @@ def diagnose(
         raise SettingsError(f"diagnose needs at least 10,000 samples; got {samples}.")
     most = max(_MOST, 3 * solution.settings["n"])
     budget = samples or float(np.clip(_SHARE * solution.simulator_steps, _LEAST, most))
-    code = [problem, getattr(solution.policy.backup, "reference", None)]
+    code = [problem, solution.policy.reference]
     with open_pool(cluster, source, code, solution.device) as pool:
         return _Diagnoser(Sampler(source, pool, seed), solution, budget).diagnosis(
             timed=not samples
@@ -85,9 +84,7 @@ def _require_match(source: Simulated, solution: Solution) -> None:
 
 def _plain(policy: Policy) -> Policy:
     """The operator that the bounds are about. Mirror descent aims at the greedy one's Q*."""
-    plain = replace(policy, limits=None, support=None)
-    mirrored = isinstance(plain.backup, MirrorDescent)
-    return replace(plain, backup=Greedy(), earlier=None) if mirrored else plain
+    return replace(policy, backup=policy.backup.limit, earlier=None, limits=None, support=None)
 
 
 class _Diagnoser:
@@ -136,11 +133,11 @@ class _Diagnoser:
         else:
             claim, level = Estimate.around(first.gain, 0), Estimate.around(0, 0)
         gap = starts.gap(self._sampler, self._own, self._played, _GAP * self._budget)
-        excess = math.inf if isinstance(first.backup, Given) else bounds.excess
+        excess = bounds.excess if first.backup.improves else math.inf
         earned, upper = gap.plus(claim), min(level.high + excess, bounds.high)
         if found := self._dual(excess, timed):
             own, best = (Estimate.of(each).plus(level) for each in found)
-            earned = own if isinstance(first.backup, Greedy) and not first.support else earned
+            earned = own if first.backup.maximises and not first.support else earned
             upper = min(upper, best.high)
         return earned, claim.mean, max(upper, earned.mean)
 

@@ -14,7 +14,6 @@ import numpy as np
 
 from distampi.assessment.players import playable
 from distampi.batch import Batch
-from distampi.bellman.backups import Greedy
 from distampi.bellman.policy import Policy
 from distampi.bellman.rollouts import Policies, act, in_period, values
 from distampi.data.simulated import Simulated
@@ -35,7 +34,7 @@ class Dual(NamedTuple):
 def waiting(domain: Domain, policy: Policy, pairs: Batch, found: Means) -> int | None:
     """The one action that goes on from any of these pairs, if all others stop."""
     finite = isinstance(domain.actions, Discrete) and domain.actions.n > 1
-    if not (finite and isinstance(policy.backup, Greedy) and (domain.horizon or domain.gamma < 1)):
+    if not (finite and policy.backup.maximises and (domain.horizon or domain.gamma < 1)):
         return None
     going = np.unique(pairs.actions[found.means[:, 2] > 0])
     return int(going[0]) if len(going) == 1 else None

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distampi.batch import Batch, Decision
-from distampi.bellman.backups import Given, Greedy
+from distampi.bellman.backups import Greedy
 from distampi.bellman.policy import Policy
 from distampi.bellman.rollouts import Policies, consult, in_period
 from distampi.data.episodes import Played
@@ -71,7 +71,7 @@ def estimate(
     parts, mistakes = [], list[Mistake]()
     for t, states in groups:
         goal, left = in_period(plain, t), (criterion.periods or math.inf) - (t or 0)
-        goal = replace(goal, backup=Greedy()) if isinstance(goal.backup, Given) else goal
+        goal = goal if goal.backup.improves else replace(goal, backup=Greedy())
         steps = int(min(_STEPS, max(criterion.length / 2, 2), left))
         parts.append(
             found := _gains(sampler, own, goal, states, steps, budget * len(states) / count)
@@ -129,7 +129,7 @@ def _candidates(sampler: Sampler, policy: Policy, states: Array, mask: Array | N
 
 def _all_count(policy: Policy) -> bool:
     """Whether the policy mixes its finite actions."""
-    return not isinstance(policy.space, Box) and policy.backup.kind != "greedy"
+    return not isinstance(policy.space, Box) and not policy.backup.maximises
 
 
 def _gains(
@@ -176,7 +176,7 @@ def _change(
         row = np.eye(space.a)[np.sum(payoffs * theirs, axis=2).argmax(axis=1)][:, :, None]
         column = np.eye(space.b)[np.sum(payoffs * ours, axis=1).argmin(axis=1)][:, None]
         return (row * theirs - ours * column).reshape(targets.shape) / 2, nothing
-    if isinstance(space, Box) or not goal.temperature:
+    if isinstance(space, Box) or goal.backup.maximises:
         return np.eye(targets.shape[1])[targets.argmax(axis=1)] - own.probs, nothing
     table = GivenQ(lambda _: targets, OneHot(space))
     hints = None if goal.hints is None else replace(goal.hints, functions={})

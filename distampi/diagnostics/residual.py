@@ -6,7 +6,6 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from distampi.batch import Batch
-from distampi.bellman.backups import Greedy
 from distampi.bellman.rollouts import Policies, act, in_period, values
 from distampi.diagnostics.draws import Means, Sampler
 from distampi.spaces import Array, Box
@@ -114,7 +113,7 @@ class Search:
         found = self._sampler.means(self._policy, pairs, count, sets=sets, t=self._t)
         policy = in_period(self._policy, self._t)
         ceiling = q = policy.at(pairs.states, pairs.actions)
-        if isinstance(policy.backup, Greedy):
+        if policy.backup.maximises:
             ceiling = values(policy, pairs.states, self._simulator.feasible(pairs.states))
         return Peaks(pairs, found, q, ceiling)
 

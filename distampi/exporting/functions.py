@@ -8,6 +8,7 @@ import numpy as np
 from distampi.bellman.support import Support
 from distampi.data.scale import Scale
 from distampi.exporting.graph import Tensor
+from distampi.rkhs import formulas
 from distampi.rkhs.actions import BINS, ActionKernel
 from distampi.rkhs.features import KernelFeatures
 from distampi.rkhs.function import QFunction
@@ -41,7 +42,7 @@ def _kernel(features: KernelFeatures, points: Tensor) -> Tensor:
         elif box.categories[axis]:
             gap = np.minimum(np.abs(gap) * box.width[axis], 1)
         square = square + scale**2 * gap * gap
-    return features.kernel.profile(square)  # type: ignore[arg-type,return-value]
+    return formulas.evaluate(features.kernel.formula, square)
 
 
 def _outer(left: Any, right: Tensor, size: int, axes: int, combine: Any = np.multiply) -> Tensor:

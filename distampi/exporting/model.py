@@ -32,6 +32,7 @@ _INSTEAD = {
     "known_reward": "Its output `fitted` is Q less your known_reward.",
     "feasible": "Take the best action among those that your `feasible` allows.",
     "reference": "The policy also depends on your `reference`.",
+    "backup": "Your backup turns `q` into a policy.",
     "game": "Its players' mixtures solve the matrix game in `q`, which ONNX cannot do.",
 }
 
@@ -46,7 +47,7 @@ def shortfalls(solution: "Solution") -> list[str]:
 
 
 def _decides(solution: "Solution") -> bool:
-    return set(solution.needs) <= {"features"} and solution.domain.actions.kind != "joint"
+    return set(solution.needs) <= {"features", "kernel"} and solution.domain.actions.kind != "joint"
 
 
 def model_of(solution: "Solution") -> ModelProto:
@@ -135,7 +136,7 @@ def _policy(
         return {"q": rows + q.offset}
     if policy.earlier:
         logits = logits + functions.unlimited(unscaled(policy.earlier), states)
-    if reference := getattr(policy.backup, "reference", None):
+    if reference := policy.reference:
         with np.errstate(divide="ignore"):
             logits = logits + policy.temperature * np.log(reference)
     return {

@@ -39,7 +39,7 @@ def _layers(solution: "Solution", states: Array, t: int | None) -> Iterator[tupl
         mixtures = zip(("maximiser", "minimiser"), solution.probabilities(states, t=t), strict=True)
         for player, probs in mixtures:
             yield f"{player}'s P(action 0)", "amount", probs[:, 0]
-    elif solution.policy.backup.kind != "greedy" and space.n <= _MIXED:
+    elif not solution.policy.backup.maximises and space.n <= _MIXED:
         words = naming.choice_names(space, solution.labels) or [
             f"action {a}" for a in range(space.n)
         ]

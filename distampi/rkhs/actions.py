@@ -14,12 +14,17 @@ import numpy as np
 
 from distampi.rkhs.features import KernelFeatures, Mix
 from distampi.rkhs.kernels import Kernel
-from distampi.spaces import Actions, Array, Box, Discrete, Joint
+from distampi.spaces import Actions, Array, Box, Discrete, Domain, Joint
 
 #: The actions whose kernel values stay in the cache.
 _CHUNK = 4096
 #: The bins on each axis of continuous actions. Each holds a node of the coarsest rule.
 BINS = {1: 6, 2: 4, 3: 3}
+
+
+def action_count(domain: Domain) -> int:
+    """The functions of the state that are fitted apart."""
+    return 1 if isinstance(domain.actions, Box) else domain.actions.n
 
 
 def class_count(space: Actions) -> int:

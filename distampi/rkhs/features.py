@@ -159,7 +159,7 @@ class KernelFeatures:
 
     @cached_property
     def _loops(self) -> fused.Loops:
-        return fused.loops(self.kernel.smoothness, self.precision)
+        return fused.loops(self.kernel.formula, self.precision)
 
     def matrix(self, states: Array) -> Array:
         """The (n, M) kernel matrix itself, for a few states, on the CPU."""

@@ -8,7 +8,7 @@ import numpy as np
 from numba.extending import register_jitable
 
 from distampi.compiling import Compiled, compiled, reads, writes
-from distampi.rkhs import kernels, lanes, tiles
+from distampi.rkhs import formulas, lanes, tiles
 from distampi.rkhs.tiles import GROUP, ROWS, STRIDE, dot, dots, fill, mixed_dot, scatter
 from distampi.spaces import Array
 
@@ -54,14 +54,13 @@ class Loops(NamedTuple):
 
 
 @cache
-def loops(smoothness: float, dtype: str) -> Loops:
-    profile = kernels.CLOSED_FORMS[smoothness].__name__
+def loops(profile: formulas.Formula, dtype: str) -> Loops:
     return Loops(*(build(profile, dtype) for build in (_matrix, _evaluate, _sweep)))
 
 
 def _loop(profile: str, dtype: str, *rest: Any) -> Any:
     shared = (reads(dtype, 2), reads(dtype, 2))
-    return compiled(*shared, *rest, variant=(profile, dtype), uses=(kernels, lanes, tiles))
+    return compiled(*shared, *rest, variant=(profile, dtype), uses=(formulas, lanes, tiles))
 
 
 def _matrix(profile: str, dtype: str) -> Compiled:

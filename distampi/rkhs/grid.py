@@ -7,15 +7,15 @@ the head, and never sees a sample.
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 from scipy.linalg import cholesky, solve_triangular
 
 from distampi.batch import Batch, Samples
-from distampi.errors import DivergenceError
-from distampi.rkhs.actions import OneHot
+from distampi.errors import DivergenceError, SettingsError
+from distampi.rkhs.actions import OneHot, action_count
 from distampi.rkhs.basis import RESOLUTION, Coarse, Fit, inner, statistical_error
 from distampi.rkhs.function import QFunction
 from distampi.rkhs.kernels import Kernel
@@ -23,7 +23,7 @@ from distampi.rkhs.krylov import gmres
 from distampi.rkhs.lattice import Lattice, Modes
 from distampi.rkhs.spline_loops import FIRST, SECOND
 from distampi.rkhs.splines import SplineFeatures
-from distampi.spaces import Array
+from distampi.spaces import Array, Box, Domain
 from distampi.spec import FROM_NUMPY, Spec
 
 MOST_AXES = 3
@@ -47,6 +47,57 @@ class Grid(Spec):
     kind: Literal["grid"] = "grid"
     cells: Annotated[PositiveInt | tuple[PositiveInt, ...] | None, FROM_NUMPY] = None
     tolerance: PositiveFloat | None = None
+
+    #: It is even over the box, and runs on CPUs only. It has no centres, and works in float64.
+    regular: ClassVar[bool] = True
+    centers: ClassVar[None] = None
+    action_centers: ClassVar[None] = None
+    count: ClassVar[int] = 0
+    precision: ClassVar[str] = "float64"
+
+    @staticmethod
+    def obstacle(kernel: Kernel | None, domain: Domain) -> str | None:
+        """Why a grid cannot be used, if it cannot."""
+        if domain.states.dim > MOST_AXES:
+            return f"takes up to {MOST_AXES} axes of states, not {domain.states.dim}"
+        if isinstance(domain.actions, Box):
+            return "takes finite actions only"
+        if domain.states.categories.any():
+            return "takes no categorical axis of more than two values"
+        if kernel and not kernel.has_spectrum:
+            return f"needs {type(kernel).__name__}.spectrum, the Fourier transform of its profile"
+        return None
+
+    def narrowed(self) -> Self:
+        return self
+
+    def completed(
+        self, domain: Domain, kernel: Kernel, ridge: float, n: int, density: float
+    ) -> Self:
+        """With its cells, for n samples from a τ of this peak density."""
+        dim, share = domain.states.dim, density / action_count(domain)
+        cells = np.atleast_1d(self.cells or resolution(kernel, dim, ridge / share, n * share))
+        if not self.cells:  # with a node at each whole number, the splines are exact
+            whole = domain.states.whole
+            cells[whole] = np.minimum(cells[whole], domain.states.width[whole])
+        if len(cells) not in (1, dim):
+            raise SettingsError(
+                f"Grid.cells has {len(cells)} entries; give one, or one per axis ({dim})."
+            )
+        return self.replace(cells=tuple(np.broadcast_to(cells, dim).tolist()))
+
+    def _nodes(self, domain: Domain) -> float:
+        return action_count(domain) * math.prod(c + 3.0 for c in np.atleast_1d(self.cells or 0))
+
+    def memory(self, domain: Domain, threads: int = 2) -> float:
+        """The bytes of each thread's moments, their sums, and the FFTs."""
+        dim = domain.states.dim
+        return 8 * self._nodes(domain) * ((threads + 3) * 8 * 7 ** (dim - 1) + 8 * 2**dim + 20)
+
+    def seconds(self, domain: Domain, n: int) -> float:
+        """Roughly one fit's, on one core."""
+        row, node = ((15, 1000), (30, 3000), (200, 6000))[domain.states.dim - 1]
+        return 1e-9 * (n * row + self._nodes(domain) * node)
 
 
 def _spectrum(kernel: Kernel, dim: int) -> tuple[Array, Array]:

@@ -1,8 +1,8 @@
 """SIMD vectors for numba intrinsics, with NumPy's syntax.
 
 Left to itself, LLVM vectorises the kernel loops at half the machine's width and stops at `exp`.
-A `Lanes` stands for one vector while numba generates code: arithmetic on it, `np.sqrt` and
-`np.exp` emit vector instructions. So one formula serves NumPy arrays and the compiled loops.
+A `Lanes` stands for one vector while numba generates code: arithmetic on it, and the ufuncs that a
+kernel's formula is made of, emit vector instructions.
 """
 
 import math
@@ -28,6 +28,15 @@ def _exp2_coefficients(degree: int) -> list[float]:
     return [float(c) for c in series.convert(kind=np.polynomial.Polynomial).coef[::-1]]
 
 
+@cache
+def _log_coefficients(degree: int) -> list[float]:
+    """The same for log((1 + s)/(1 − s))/s, in s², where that ratio lies between √½ and √2."""
+    series = np.polynomial.Chebyshev.interpolate(
+        lambda z: 2 * np.arctanh(np.sqrt(z)) / np.sqrt(z), degree, domain=[0, 0.02944]
+    )
+    return [float(c) for c in series.convert(kind=np.polynomial.Polynomial).coef[::-1]]
+
+
 def _operator(instruction: str, *, swap: bool = False) -> Callable[["Lanes", Any], "Lanes"]:
     def apply(self: "Lanes", other: Any) -> "Lanes":
         operands = (self.value, self.like(other).value)
@@ -48,12 +57,13 @@ class Lanes:
     __sub__ = _operator("fsub")
     __rsub__ = _operator("fsub", swap=True)
     __truediv__ = _operator("fdiv")
+    add, multiply, subtract, divide = __add__, __mul__, __sub__, __truediv__
 
-    def __neg__(self) -> "Lanes":
+    def negative(self) -> "Lanes":
         return Lanes(self.builder, self.builder.fneg(self.value, flags=_FLAGS))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any) -> "Lanes":
-        return getattr(self, ufunc.__name__)()
+        return getattr(Lanes, ufunc.__name__)(*map(self.like, inputs))
 
     @property
     def bits(self) -> int:
@@ -74,25 +84,45 @@ class Lanes:
     def sqrt(self) -> "Lanes":
         return Lanes(self.builder, self._call("sqrt", self.value.type, self.value))
 
+    def maximum(self, other: Any) -> "Lanes":
+        larger = self._call("maxnum", self.value.type, self.value, self.like(other).value)
+        return Lanes(self.builder, larger)
+
+    def _polynomial(self, coefficients: list[float]) -> "Lanes":
+        total = self.like(coefficients[0])
+        for coefficient in coefficients[1:]:
+            total = total * self + coefficient
+        return total
+
+    def _integers(self, value: int) -> ir.Constant:
+        count = self.value.type.count
+        return ir.Constant(ir.VectorType(ir.IntType(self.bits), count), [value] * count)
+
+    def log(self) -> "Lanes":
+        """For x > 0, to a few ulp: x is 2ᵉ·m, and log m a series in s = (m − 1)/(m + 1)."""
+        builder, kind = self.builder, self.value.type
+        fraction, degree, dtype = (23, 2, "4") if self.bits == 32 else (52, 7, "8")
+        root = np.array(0.5**0.5, "f" + dtype).view("i" + dtype).item()
+        shift = self._integers(fraction)
+        bits = builder.bitcast(self.value, shift.type)
+        whole = builder.ashr(builder.sub(bits, self._integers(root)), shift)
+        m = Lanes(builder, builder.bitcast(builder.sub(bits, builder.shl(whole, shift)), kind))
+        if self.bits == 64:  # AVX2 cannot convert 64-bit integers
+            whole = builder.trunc(whole, ir.VectorType(_INDEX, kind.count))
+        s, power = (m - 1) / (m + 1), Lanes(builder, builder.sitofp(whole, kind))
+        return s * (s * s)._polynomial(_log_coefficients(degree)) + power * math.log(2)
+
     def exp(self) -> "Lanes":
-        """e^x for x ≤ 0, to a few ulp. It levels off far above the slow subnormal range."""
+        """e^x below overflow, to a few ulp. It levels off far above the slow subnormal range."""
         builder = self.builder
         fraction, degree, floor = (23, 5, -50.0) if self.bits == 32 else (52, 11, -300.0)
-        clipped = self._call("maxnum", self.value.type, self.value, self.like(floor).value)
-        x = Lanes(builder, clipped)
+        x = self.maximum(floor)
         shifter = 1.5 * 2.0**fraction  # adding it leaves the nearest integer in the low bits
         shifted = x * math.log2(math.e) + shifter
         rest = x * math.log2(math.e) - (shifted - shifter)
-        highest, *others = _exp2_coefficients(degree)
-        power = self.like(highest)
-        for coefficient in others:
-            power = power * rest + coefficient
-        integers = ir.VectorType(ir.IntType(self.bits), self.value.type.count)
-        exponent = builder.shl(
-            builder.bitcast(shifted.value, integers),
-            ir.Constant(integers, [fraction] * integers.count),
-        )
-        scaled = builder.add(builder.bitcast(power.value, integers), exponent)
+        power, shift = rest._polynomial(_exp2_coefficients(degree)), self._integers(fraction)
+        exponent = builder.shl(builder.bitcast(shifted.value, shift.type), shift)
+        scaled = builder.add(builder.bitcast(power.value, shift.type), exponent)
         return Lanes(builder, builder.bitcast(scaled, self.value.type))
 
     def total(self) -> ir.Value:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
@@ -18,12 +18,15 @@ from distampi.rkhs.features import KernelFeatures
 from distampi.rkhs.function import QFunction
 from distampi.rkhs.preconditioner import FLOAT32_FLOOR, JITTER, Preconditioner
 from distampi.rkhs.ridge import Inverse, Iterate, Residual, descend
-from distampi.spaces import Array
+from distampi.spaces import Array, Box, Domain
 from distampi.spec import Spec
 
 #: The error of a sum of kernels in float32, for each unit of the weights' norm.
 _FLOAT32_ERROR = 1e-7
 _RESTARTS = 10
+#: Up to so many kernel values in a pass, the literal algorithm solves to rounding error.
+_SMALL_PASS = 4_000_000
+_TOLERANCE, _EXACT = 0.1, 1e-7
 
 
 def _count_or_states(value: Any) -> Any:
@@ -53,11 +56,31 @@ class Nystrom(Spec):
     action_centers: Annotated[int, Field(ge=2, le=64)] | None = None
     tolerance: PositiveFloat | None = None
     precision: Precision | None = None
+    regular: ClassVar[bool] = False
 
     @property
     def count(self) -> int:
         """M."""
         return len(self.centers) if isinstance(self.centers, tuple) else self.centers or 0
+
+    def narrowed(self) -> Self:
+        """In float32, unless its precision was given."""
+        return self if self.precision else self.replace(precision="float32")
+
+    def completed(self, domain: Domain, n: int, size: int, *, literal: bool) -> Self:
+        """With every setting, for n samples for which `size` centres would do."""
+        chosen = self if self.centers else self.replace(centers=size)
+        if isinstance(domain.actions, Box) and not chosen.action_centers:
+            chosen = chosen.replace(action_centers={1: 12, 2: 7, 3: 5}[domain.actions.quantity.dim])
+        small = literal and n * chosen.count <= _SMALL_PASS
+        if small and not chosen.precision:
+            chosen = chosen.replace(precision="float64")
+        exact = small and chosen.precision == "float64"
+        return chosen.replace(tolerance=chosen.tolerance or (_EXACT if exact else _TOLERANCE))
+
+    def seconds(self, domain: Domain, n: int) -> float:
+        """Roughly one fit's, on one core: four passes, and the head's triangular solves."""
+        return 1e-9 * (n * (100 + self.count) + 6 * self.count**2)
 
 
 class NystromBasis:

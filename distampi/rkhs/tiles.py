@@ -10,7 +10,7 @@ from typing import Any
 from numba.core import types
 from numba.extending import intrinsic
 
-from distampi.rkhs import kernels
+from distampi.rkhs import formulas
 from distampi.rkhs.lanes import VECTOR_BYTES, Memory, loop
 
 ROWS = 4
@@ -39,8 +39,7 @@ def _vector_loop(emit: Callable[[Any, Memory, Memory, Memory], None]) -> Any:
 
 @intrinsic(prefer_literal=True)
 def fill(_: Any, tile: Any, points: Any, centers: Any, profile: Any) -> Any:
-    """tile[r, m] = k(points[r], centers[:, m]). `profile` names a function of `kernels`."""
-    formula = getattr(kernels, profile.literal_value)
+    """tile[r, m] = k(points[r], centers[:, m]). `profile` is the kernel's formula."""
 
     def emit(builder: Any, tile: Memory, points: Memory, centers: Memory) -> None:
         with loop(builder, tile.shape[1], tile.vector.count) as m:
@@ -51,7 +50,7 @@ def fill(_: Any, tile: Any, points: Any, centers: Any, profile: Any) -> Any:
                     gap = center - points.broadcast(r, axis)
                     square.add(gap * gap)
             for r, square in enumerate(squares):
-                tile[r, m] = formula(square.get())
+                tile[r, m] = formulas.evaluate(profile.literal_value, square.get())
 
     return types.void(tile, points, centers, profile), _generator(emit)
 

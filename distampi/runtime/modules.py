@@ -7,6 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from distampi.extending import users_classes
 from distampi.problems.contents import is_installed
 
 
@@ -23,8 +24,9 @@ def _root(module: ModuleType) -> Path | None:
 
 
 def own_modules(objects: Iterable[Any]) -> list[ModuleType]:
-    """The modules that define these objects, and all imported from the same folders."""
-    homes = [sys.modules.get(getattr(thing, "__module__", None) or "") for thing in objects]
+    """The modules that define these objects or any kernel or backup, and all from their folders."""
+    things = *objects, *users_classes()
+    homes = [sys.modules.get(getattr(thing, "__module__", None) or "") for thing in things]
     # A notebook's classes have no file, but its imports come from the current folder.
     roots = {
         _root(home) if hasattr(home, "__file__") else Path.cwd().resolve() for home in homes if home

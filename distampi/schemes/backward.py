@@ -132,7 +132,9 @@ class Backward:
                 regression.follow(last)
                 fit = regression.solve()
             if not fit or fit.noise > WORSE * misfit * spread:
-                prior, fit = self._anew(regression, Prior.of(stored) if stored else None)
+                prior, fit = self._anew(
+                    regression, Prior.of(stored, run.method.kernel) if stored else None
+                )
                 due = distance * FURTHER if prior.searched else distance + 1
                 state.priors = state.priors | {str(t): prior.plain()}
                 misfit = fit.noise / (spread or 1) + 1e-6
@@ -174,16 +176,16 @@ class Backward:
             return check.by_episodes(run, policies, count, noisy=state.noisy)[0]
 
         count = check.episodes_for(run, self._periods * run.n / 4)
-        if run.ranks and not state.random:
+        if run.backup.ranks and not state.random:
             state.random = played([], check.episodes_for(run, 0))
         if best and count != state.episodes:
             best = replace(best, check=played(state.best, count))
         found = played(answers, count)
         scale = scale_of(run, found, gain_over(found, state.random), fit)
         score = Score(found, 0, scale, level_error, fit.statistical_error)
-        gain, error = score.gain(best) if best and run.ranks else (0.0, 0.0)
+        gain, error = score.gain(best) if best and run.backup.ranks else (0.0, 0.0)
         moved = abs(found.claimed - best.check.claimed) / scale if best else math.inf
-        if not (best and run.ranks) or score.beats(best, on_policy=False, noisy=state.noisy):
+        if not (best and run.backup.ranks) or score.beats(best, on_policy=False, noisy=state.noisy):
             state.best, best = answers, score
         state.best_score, state.episodes = best, count
         state.full += run.n == run.method.n

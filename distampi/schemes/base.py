@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from distampi.batch import Batch
-from distampi.bellman.backups import Backup, Given, Greedy, Minimax
+from distampi.bellman.backups import Backup
 from distampi.bellman.policy import Policy
 from distampi.bellman.support import Support
 from distampi.budget import Budget
@@ -22,14 +22,13 @@ from distampi.data.twice import Twice, differ
 from distampi.errors import DivergenceError
 from distampi.logs.source import Logged
 from distampi.method import AMPI, Settings
-from distampi.rkhs.actions import OneHot
+from distampi.rkhs.actions import OneHot, action_count
 from distampi.rkhs.basis import Basis, Fit
 from distampi.rkhs.function import GivenQ, QFunction
 from distampi.rkhs.kernels import Kernel
 from distampi.runtime.pool import Ledger, Pool, Pooled
 from distampi.solution import Solution, Status
 from distampi.spaces import Array
-from distampi.tuning.costs import action_count
 from distampi.tuning.rules import kernel_axes
 
 PROBES = 2048
@@ -98,11 +97,6 @@ class Run:
         return self.method.budget
 
     @property
-    def ranks(self) -> bool:
-        """Only a lone player's returns rank policies."""
-        return not isinstance(self.backup, Given | Minimax)
-
-    @property
     def quasi_random(self) -> bool:
         return isinstance(self.source, Simulated) and self.method.quasi_random is not False
 
@@ -142,7 +136,7 @@ class Run:
     @property
     def common(self) -> Support | None:
         """A log's common actions, if it has rare ones too. A regularised policy needs them all."""
-        greedy = isinstance(self.source, Logged) and isinstance(self.backup, Greedy)
+        greedy = isinstance(self.source, Logged) and self.backup.maximises
         return self.source.common if greedy else None  # type: ignore[attr-defined]
 
     def at_probes(self, q: QFunction | GivenQ) -> Array:
@@ -172,7 +166,7 @@ class Run:
         self, q: QFunction | GivenQ, earlier: QFunction | None = None, t: int | None = None
     ) -> Policy:
         hints = self.source.hints.at(t)
-        support = None if isinstance(self.backup, Given) else self.source.support
+        support = self.source.support if self.backup.improves else None
         return Policy(
             q,
             self.backup,

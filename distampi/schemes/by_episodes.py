@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from distampi.bellman.backups import Minimax
 from distampi.data.simulated import Simulated
 from distampi.data.source import generator
 from distampi.errors import ProblemError
@@ -84,10 +83,10 @@ class ByEpisodes:
             doublings = int(np.clip(np.log2(stages.FORGETTINGS * forgets), 8, 12))
             run.longest = state.longest = 2**doublings
         count = self._episodes()
-        if run.ranks and not state.random:
+        if run.backup.ranks and not state.random:
             # Their states keep a first policy that is stuck somewhere from being all that is seen.
             state.random, state.visited = self._check(None, check.episodes_for(run, 0))
-        if count != state.episodes and state.best_score and run.ranks:
+        if count != state.episodes and state.best_score and run.backup.ranks:
             state.best_score = replace(state.best_score, check=self._check(state.best, count)[0])
         found, visited = self._check(state.current, count)
         score = scored(run, state.stage, found, gain_over(found, state.random), outcome)
@@ -98,7 +97,7 @@ class ByEpisodes:
                 "horizon, or average=True."
             )
         if not state.episodes:
-            state.follows = run.ranks and self._may_follow(score)
+            state.follows = run.backup.ranks and self._may_follow(score)
         if state.follows:
             rng = generator(run.seed, "visited", state.iteration)
             older = [] if state.visited is None else [rng.choice(state.visited, len(visited))]
@@ -126,7 +125,7 @@ class ByEpisodes:
 
     def _keep_best(self, score: Score) -> None:
         state, best = self.state, self.state.best_score
-        if best and self.run.ranks:
+        if best and self.run.backup.ranks:
             gain, error = score.gain(best)
             state.gained |= best.stage < score.stage and gain > GAIN * score.scale + error
             wins = score.beats(best, on_policy=state.on_policy, noisy=state.noisy)
@@ -168,7 +167,7 @@ class ByEpisodes:
             return True
         if state.noisy:
             return True
-        leads = self.run.ranks and state.best_score is score
+        leads = self.run.backup.ranks and state.best_score is score
         return bool(leads and last and score.gain(last)[0] > GAIN * score.scale / 3)
 
     def _may_gain(self, score: Score) -> bool:
@@ -181,7 +180,7 @@ class ByEpisodes:
         """In a game, players who are both frozen for many steps can cycle."""
         free = getattr(self.run.method.evaluation or Rollout(), "steps", 1) is None
         short = self.state.steps < stages.most_steps(self.run.source.domain.criterion)
-        return free and short and not isinstance(self.run.backup, Minimax)
+        return free and short and not self.run.backup.plays_both_sides
 
     def _next_stage(self, score: Score, outcome: Outcome) -> None:
         """m steps leave γᵐ of a target to Q, so m grows with the gap between claim and return.

@@ -54,7 +54,7 @@ class ByHeldOutRows:
         rows, rng = outcome.regression.rows.at(slice(_PIECES)), generator(run.seed, "paths")
         advantages = values(policy, rows.states, None) - policy.q(rows.states, rows.actions)
         gain = float(check.visits(run, None, rows, starts, rng) @ advantages)
-        ranks = run.ranks and gain > 0
+        ranks = run.backup.ranks and gain > 0
         score = scored(run, self.state.stage, found, gain if ranks else math.inf, outcome)
         visits = check.visits(run, policy, rows, starts, rng)
         # The bootstrap cannot see a rare loss that the rows along the paths happen to lack.

@@ -4,7 +4,8 @@ import math
 from typing import NamedTuple
 
 from distampi.evaluation import Evaluation
-from distampi.method import AMPI, Settings, needs_grid
+from distampi.method import AMPI, Settings
+from distampi.rkhs.kernels import needs_grid
 from distampi.rkhs.nystrom import Nystrom
 from distampi.schemes.base import Run
 from distampi.schemes.regression import Regression
@@ -53,7 +54,7 @@ def choose(
     # A grid is even, and a fine one costs the head more than a few rows cost the workers.
     fine = rows.n == regression.samples.n and (local.jumps or prior.unsure or first)
     read_often = run.source.hints.has("afterstate") and domain.states.dim <= 2
-    if (on_policy or fine) and not (method.basis or needs_grid(method) or read_often):
+    if (on_policy or fine) and not (method.basis or needs_grid(method.kernel) or read_often):
         method = method.replace(basis=Nystrom())
     how = {"measured": full and run.quasi_random, "on_policy": on_policy}
     best = _tuned(run, regression, method, prior, **how)
@@ -86,9 +87,7 @@ def _tuned(
     def completed(prior: Prior) -> Settings:
         n, reads = regression.samples.n, regression.policy.reads
         found = prior.settings(method, run.fitted.domain, n, density, reads)
-        if rough and isinstance(found.basis, Nystrom) and not found.basis.precision:
-            return found.replace(basis=found.basis.replace(precision="float32"))
-        return found
+        return found.replace(basis=found.basis.narrowed()) if rough else found
 
     regression.adopt(completed(prior), on_policy=on_policy)
     for _ in range(REVISIONS * (prior.unsure or measured)):
@@ -97,7 +96,7 @@ def _tuned(
             break
         prior, settings = prior.revised(regression.basis, fit), regression.settings
         revised = completed(prior)
-        more = getattr(revised.basis, "count", 0) / getattr(settings.basis, "count", math.inf)
+        more = revised.basis.count / (settings.basis.count or math.inf)
         ratio = revised.ridge / settings.ridge
         if max(ratio, 1 / ratio, more**2) < _WORTH_REVISING:
             break

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from distampi.bellman.backups import MirrorDescent
 from distampi.bellman.policy import Policy
 from distampi.data.design import Design, paired_actions
 from distampi.data.simulated import Simulated
@@ -160,7 +159,7 @@ class Default:
     @property
     def _mixes(self) -> bool:
         """Whether fits are mixed with earlier functions, which must then be of their basis."""
-        return isinstance(self.run.backup, MirrorDescent) or self._evaluation.horizon == math.inf
+        return self.run.backup.accumulates or self._evaluation.horizon == math.inf
 
     def _draw(self, policy: Policy, steps: int) -> Draw:
         run, state, source = self.run, self.state, self.run.source

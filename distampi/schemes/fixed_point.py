@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from distampi.batch import Batch
-from distampi.bellman.backups import MirrorDescent
 from distampi.bellman.policy import Policy
 from distampi.bellman.rollouts import Feasible, values
 from distampi.rkhs.basis import Fit
@@ -61,7 +60,7 @@ def settle(
     seen, sizes = [values(policy, states, mask)], []
     for count in range(1, max(MOST_FITS // repeats, MOST_FITS // 4) + 1):
         fit, earlier = fit_to(policy), policy.earlier
-        if isinstance(policy.backup, MirrorDescent) and isinstance(policy.q, QFunction):
+        if policy.backup.accumulates and isinstance(policy.q, QFunction):
             earlier = policy.q + earlier if earlier else policy.q
         policy = replace(policy, q=fit.q, earlier=earlier)
         free = values(replace(policy, limits=None), states, mask)

@@ -40,7 +40,7 @@ def value_limits(
 def _undiscounted(policy: Policy, rows: Batch) -> tuple[float, float]:
     """If the steps that go on never cost, or never pay, the last reward bounds the total."""
     ends, others = rows.rewards[rows.discounts == 0], rows.rewards[rows.discounts > 0]
-    if not len(ends) or policy.temperature or len(rows.known):
+    if not len(ends) or policy.temperature or any(policy.bonus_range()) or len(rows.known):
         return -_NONE, _NONE
     low = ends.min() - np.ptp(ends) / 8 if (others >= 0).all() else -_NONE
     return float(low), float(ends.max() + np.ptp(ends) / 8 if (others <= 0).all() else _NONE)

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from distampi.batch import Tally
-from distampi.bellman.backups import Minimax, MirrorDescent
 from distampi.bellman.policy import Policy
 from distampi.evaluation import Evaluation, Rollout
 from distampi.method import Settings
@@ -113,7 +112,7 @@ class Literal:
 
     def _admits(self, change: float, fit: Fit, evaluation: Evaluation) -> bool:
         guard, steps = self._guard, evaluation.horizon
-        if not (isinstance(self.run.backup, Minimax) and (steps > 1 or guard.owed)):
+        if not (self.run.backup.plays_both_sides and (steps > 1 or guard.owed)):
             return True
         gamma = self.run.source.domain.gamma
         admitted = guard.admits(change, _PEAK * fit.statistical_error, gamma, steps)
@@ -128,7 +127,7 @@ class Literal:
         settled = self._settling.settled(after, noise, window)
         state.converged = (state.converged or settled) and rms(after - before) <= 4 * noise
         state.level_error = self._level_error(fit, tally, steps)
-        if isinstance(run.backup, MirrorDescent) and state.q:
+        if run.backup.accumulates and state.q:
             state.earlier = state.q + state.earlier if state.earlier else state.q
         state.q, state.settling = fit.q, vars(self._settling)
 

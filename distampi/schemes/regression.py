@@ -8,7 +8,6 @@ from functools import cached_property, partial
 import numpy as np
 
 from distampi.batch import Batch, Samples
-from distampi.bellman.backups import Greedy
 from distampi.bellman.policy import Policy
 from distampi.bellman.rollouts import Feasible, with_held_targets, with_targets
 from distampi.data.design import SIGNS
@@ -17,6 +16,7 @@ from distampi.data.source import Archive, Draw, Fixed, Labelling, generator
 from distampi.errors import DivergenceError, ProblemError
 from distampi.evaluation import Evaluation, Rollout
 from distampi.method import Settings
+from distampi.rkhs.actions import action_count
 from distampi.rkhs.basis import Basis, Fit
 from distampi.rkhs.function import QFunction, blend
 from distampi.rkhs.kernels import Kernel
@@ -26,7 +26,6 @@ from distampi.spaces import Array, Box
 from distampi.tuning import rules, selection
 from distampi.tuning.building import Pilot, build, spread_centers
 from distampi.tuning.capacity import check_capacity, check_memory, row_bytes
-from distampi.tuning.costs import action_count
 
 #: The most rows that the head looks at itself.
 _HEAD_ROWS = 2**17
@@ -106,7 +105,7 @@ class Regression:
     def adopt(self, settings: Settings, *, on_policy: bool, centers: Array | None = None) -> None:
         """Build the basis. Left out, its centres follow the rows unless those are uniform."""
         run, rows, domain = self._run, self.rows, self._run.fitted.domain
-        count = getattr(settings.basis, "centers", None)
+        count = settings.basis.centers
         check_memory(settings, run.fitted, run.pool.device)
         # The preconditioner ignores the weights, which only makes it cautious where they are small.
         pairs, shared, exact = Batch(*rows[:2]), run.fitted.shared, False
@@ -133,7 +132,7 @@ class Regression:
         run, self.settings, self._evaluation = self._run, settings, settings.evaluation
         basis.strict = False
         self.basis, self._built_for, self._tolerance = basis, built_for, tolerance
-        self._narrow = getattr(settings.basis, "precision", None) == "float32"
+        self._narrow = settings.basis.precision == "float32"
         check_capacity(settings, basis, run.fitted.domain, run.pool)
         long = settings.evaluation.horizon > 1 and self._bytes <= run.pool.capacity()
         if not self._kept and (long or not self.basis.one_pass):
@@ -152,7 +151,7 @@ class Regression:
     @property
     def repeats(self) -> int:
         """With an afterstate, choosing the actions costs far more than a fit to them does."""
-        holds = isinstance(self.policy.backup, Greedy) and isinstance(self._evaluation, Rollout)
+        holds = self.policy.backup.maximises and isinstance(self._evaluation, Rollout)
         if self.once or not (holds and self._kept):
             return 1
         useful = 0.25 * self._run.source.domain.criterion.length / self._evaluation.horizon

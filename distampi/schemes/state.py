@@ -6,6 +6,7 @@ from typing import Any
 from distampi.bellman.policy import Policy
 from distampi.method import Settings
 from distampi.rkhs.function import QFunction
+from distampi.rkhs.kernels import Kernel
 from distampi.schemes.base import Run
 from distampi.schemes.check import Check
 from distampi.schemes.stages import Score
@@ -51,7 +52,8 @@ class Answer:
         return replace(policy, support=replace(common, admitted=self.admitted))
 
     def used(self, run: Run) -> Settings:
-        return Settings.of(run.method, run.source.domain, **self.settings)
+        kernel = Kernel.restored(self.settings["kernel"], run.method.kernel)
+        return Settings.of(run.method, run.source.domain, **self.settings | {"kernel": kernel})
 
 
 @dataclass

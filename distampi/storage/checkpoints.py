@@ -13,6 +13,7 @@ import pyarrow as pa
 from distampi.data.folder import Folder
 from distampi.errors import StorageError
 from distampi.problems.contents import Digests, changes
+from distampi.rkhs.kernels import Kernel
 from distampi.spec import differences
 from distampi.storage import snapshot
 from distampi.storage.lease import Lease
@@ -28,7 +29,7 @@ def _numbers(folder: Folder) -> list[str]:
     return [name for name in (folder / "checkpoints").names() if name.isdigit()]
 
 
-def latest(folder: Folder) -> Snapshot | None:
+def latest(folder: Folder, kernel: Kernel | None = None) -> Snapshot | None:
     """The newest checkpoint that is whole. None if no write of one was ever finished."""
     damaged = []
     for name in reversed(_numbers(folder)):
@@ -37,7 +38,7 @@ def latest(folder: Folder) -> Snapshot | None:
             if not place.has(snapshot.MANIFEST):
                 warnings.warn(f"{place} was never finished; using the one before.", stacklevel=4)
                 continue
-            return snapshot.read(place)
+            return snapshot.read(place, kernel)
         except snapshot.NewerFormatError:
             raise
         except StorageError as error:
@@ -51,11 +52,11 @@ def latest(folder: Folder) -> Snapshot | None:
     return None
 
 
-def read_any(folder: Folder) -> Snapshot:
+def read_any(folder: Folder, kernel: Kernel | None = None) -> Snapshot:
     """A saved solution, or a run's latest checkpoint."""
     if folder.has(snapshot.MANIFEST):
-        return snapshot.read(folder)
-    if folder.has(RUN) and (found := latest(folder)):
+        return snapshot.read(folder, kernel)
+    if folder.has(RUN) and (found := latest(folder, kernel)):
         return found
     raise StorageError(
         f"{folder} holds no solution. Give a folder that Solution.save wrote, or the `out` of a "

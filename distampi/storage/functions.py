@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import numpy as np
 from pydantic import PositiveInt, TypeAdapter
 
-from distampi.errors import StorageError
+from distampi.errors import SettingsError, StorageError
+from distampi.extending import is_users
 from distampi.rkhs.actions import ActionAxis, ActionKernel, OneHot, axis_boxes, class_count
 from distampi.rkhs.features import Features, KernelFeatures
 from distampi.rkhs.function import QFunction
@@ -15,16 +17,56 @@ from distampi.rkhs.regions import Regions
 from distampi.rkhs.splines import SplineFeatures
 from distampi.spaces import Actions, Box
 
+#: A user's profile is stored at these squares, to know it again.
+_SQUARES = np.array([0.01, 0.3, 1.0, 4.0])
+
+
+class _MissingKernel(Kernel):
+    """Stands in for a user's kernel, so that all else of a solution can be read."""
+
+    stored: dict[str, Any]
+    values: list[float]
+
+    @property
+    def is_users(self) -> bool:
+        return True
+
+    def profile(self, square: Any) -> Any:
+        raise SettingsError(
+            f"This solution's Q depends on the kernel {self.stored['kind']}, which is code and was "
+            "not stored. Load it with da.load(path, kernel=...)."
+        )
+
 
 def _describe_kernel(features: KernelFeatures) -> dict[str, Any]:
-    return {"kernel": features.kernel.model_dump(mode="json"), "centers": features.centers}
+    kernel, centers = features.kernel, features.centers
+    if isinstance(kernel, _MissingKernel):
+        return {"kernel": kernel.stored, "centers": centers, "profile": kernel.values}
+    known_by = {"profile": kernel.profile(_SQUARES).tolist()} if kernel.is_users else {}
+    return {"kernel": kernel.model_dump(mode="json"), "centers": centers} | known_by
 
 
-def _kernel_features(box: Box, stored: dict[str, Any], precision: str) -> KernelFeatures:
+def _kernel(stored: dict[str, Any], own: Kernel | None) -> Kernel:
+    dump = stored["kernel"]
+    if is_users(dump) and own is None:
+        return _MissingKernel(
+            lengthscale=dump["lengthscale"], stored=dump, values=stored["profile"]
+        )
+    kernel = Kernel.restored(dump, own)
+    if kernel.is_users and not np.allclose(kernel.profile(_SQUARES), stored["profile"], 1e-9):
+        raise SettingsError(
+            f"{type(kernel).__name__}.profile gives other values than it did when this solution "
+            "was fitted. Pass the kernel as it was then, or solve again."
+        )
+    return kernel
+
+
+def _kernel_features(
+    box: Box, stored: dict[str, Any], precision: str, own: Kernel | None
+) -> KernelFeatures:
     if stored["centers"].shape[1:] != (box.dim,) or precision not in ("float32", "float64"):
         raise StorageError("The stored centres do not match their box.")
-    kernel = TypeAdapter(Kernel).validate_python(stored["kernel"])
-    return KernelFeatures(box, kernel, stored["centers"], precision)
+    return KernelFeatures(box, _kernel(stored, own), stored["centers"], precision)
 
 
 def _describe_limiter(limiter: Limiter) -> dict[str, Any]:
@@ -73,23 +115,26 @@ def describe(q: QFunction) -> dict[str, Any]:
     }
 
 
-def _state_features(stored: dict[str, Any]) -> Features:
+def _state_features(stored: dict[str, Any], kernel: Kernel | None) -> Features:
     box = Box(**stored["box"])
     if stored["kind"] == "nystrom":
-        return _kernel_features(box, stored, stored["precision"])
+        return _kernel_features(box, stored, stored["precision"], kernel)
     cells = TypeAdapter(tuple[PositiveInt, ...]).validate_python(stored["cells"])
     if not len(cells) == box.dim <= MOST_AXES:
         raise StorageError("The stored grid does not match its box.")
     return SplineFeatures(box, cells)
 
 
-def restore(stored: dict[str, Any]) -> QFunction:
-    features = _state_features(stored["states"])
+def restore(stored: dict[str, Any], kernel: Kernel | None) -> QFunction:
+    """`kernel` is the user's, if the function has one of their own class."""
+    features = _state_features(stored["states"], kernel)
     space: Actions = TypeAdapter(Actions).validate_python(stored["actions"]["space"])
     actions: OneHot | ActionKernel
     if isinstance(space, Box):
         axes = [
-            ActionAxis(_kernel_features(box, axis, "float64"), axis["transform"], axis["shares"])
+            ActionAxis(
+                _kernel_features(box, axis, "float64", kernel), axis["transform"], axis["shares"]
+            )
             for box, axis in zip(axis_boxes(space), stored["actions"]["axes"], strict=True)
         ]
         actions = ActionKernel(space, tuple(axes))

@@ -11,15 +11,14 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from pydantic import TypeAdapter
 
-from distampi.bellman.backups import Backup
 from distampi.bellman.support import Support
 from distampi.data.arrow import encode
 from distampi.data.folder import Folder
 from distampi.errors import StorageError
 from distampi.rkhs.actions import class_count
 from distampi.rkhs.function import QFunction
+from distampi.rkhs.kernels import Kernel
 from distampi.spaces import Array, Domain
 from distampi.storage import functions
 
@@ -65,8 +64,8 @@ def write(folder: Folder, content: dict[str, Any], history: pa.Table) -> None:
                 hurried.remove(name)
 
 
-def read(folder: Folder) -> tuple[dict[str, Any], pa.Table]:
-    """The content and the history, if every checksum holds."""
+def read(folder: Folder, kernel: Kernel | None = None) -> tuple[dict[str, Any], pa.Table]:
+    """The content and the history, if every checksum holds. `kernel` is the user's own."""
     try:
         body = json.loads(folder.read(MANIFEST))
     except ValueError as error:
@@ -87,15 +86,7 @@ def read(folder: Folder) -> tuple[dict[str, Any], pa.Table]:
         if _digest(data := folder.read(entry["name"])) != entry["sha256"]:
             raise StorageError(f"{folder / entry['name']} is damaged: its checksum does not match.")
         tables[role] = pa.ipc.open_file(data).read_all()
-    return _inflate(body, tables["arrays"]), tables["history"]
-
-
-def backup(stored: dict[str, Any], reference: Any = None) -> Backup:
-    if isinstance(stored.get("reference"), str):  # validating it would import that name
-        raise StorageError("The stored backup names a function. Stored files never run code.")
-    return TypeAdapter(Backup).validate_python(
-        stored | ({"reference": reference} if reference else {})
-    )
+    return _inflate(body, tables["arrays"], kernel), tables["history"]
 
 
 def support(stored: dict[str, Any] | None, domain: Domain) -> Support | None:
@@ -137,13 +128,13 @@ def _flatten(value: Any, path: str, arrays: _Arrays) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _inflate(value: Any, arrays: pa.Table) -> Any:
+def _inflate(value: Any, arrays: pa.Table, kernel: Kernel | None) -> Any:
     if isinstance(value, list):
-        return [_inflate(item, arrays) for item in value]
+        return [_inflate(item, arrays, kernel) for item in value]
     if not isinstance(value, dict):
         return value
-    if "array" in value:
+    if value.keys() == {"array", "shape"}:
         # Not `to_numpy`, which takes a fifth of a second to import pandas where that is installed.
         return np.from_dlpack(arrays[value["array"]][0].values).reshape(value["shape"]).copy()
-    value = {key: _inflate(item, arrays) for key, item in value.items()}
-    return functions.restore(value) if "weights" in value else value
+    value = {key: _inflate(item, arrays, kernel) for key, item in value.items()}
+    return functions.restore(value, kernel) if {"weights", "states"} <= value.keys() else value

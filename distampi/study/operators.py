@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distampi.bellman import rollouts
-from distampi.bellman.backups import Backup, Greedy, Minimax, MirrorDescent
+from distampi.bellman.backups import Backup, Greedy, Minimax
 from distampi.bellman.policy import Policy, draw
 from distampi.bellman.rollouts import consult
 from distampi.data.source import generator
@@ -54,7 +54,7 @@ class Operators:
         self._q = GivenQ(self._finite, like.q.actions)
         self._states, self._actions, self._places, self._from_tau = self._pairs()
         plain = Minimax() if isinstance(simulator.domain.actions, Joint) else Greedy()
-        own = [] if isinstance(like.backup, MirrorDescent | Minimax | Greedy) else [like.backup]
+        own = [] if like.backup.limit == plain else [like.backup]
         #: The largest |reward| seen, and the mean Bellman residual of Q* in standard errors.
         self.reward_max, self._misfit, self._best = self._identify([*own, plain])
 
@@ -165,7 +165,7 @@ class Operators:
 
     def policy_loss(self, policy: Policy) -> Estimate:
         """‖Q* − Q^π‖∞, the left side of Theorem 5. Ω counts only if it counts in Q*."""
-        soft = self._best.temperature > 0
+        soft = not self._best.backup.maximises
         return self._search(np.zeros(len(self._states)), policy, math.inf, soft)
 
     def one_step_error(self, before: Policy, after: Policy, steps: float) -> Estimate:

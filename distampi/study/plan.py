@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distampi import preflight
-from distampi.bellman.backups import MirrorDescent
 from distampi.errors import SettingsError
+from distampi.extending import IDENTITY
 from distampi.method import AMPI, check_supported
 from distampi.problems.contents import Digests
 from distampi.problems.protocol import Simulator
@@ -31,7 +31,7 @@ def digest(*parts: Any) -> str:
 
 
 def dump(method: AMPI | None) -> Any:
-    return method and method.model_dump(mode="json", exclude_none=True)
+    return method and method.model_dump(mode="json", exclude_none=True, context=IDENTITY)
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,7 +121,7 @@ def _reference(problem: Any, method: AMPI, study: Study, largest: int) -> AMPI |
     if Simulator(problem).has("optimal_q"):
         return None
     reference = study.reference or AMPI(n=REFERENCE_FACTOR * largest)
-    if reference.backup is None and not isinstance(method.backup, MirrorDescent):
+    if reference.backup is None and method.backup and not method.backup.accumulates:
         reference = reference.replace(backup=method.backup)
     check_supported(reference, problem.domain)
     return scaling.following(reference, problem.domain, study.margin)

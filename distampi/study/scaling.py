@@ -8,7 +8,7 @@ from distampi.method import AMPI, PaperRidge
 from distampi.rkhs.grid import Grid
 from distampi.rkhs.nystrom import Nystrom
 from distampi.spaces import Domain
-from distampi.tuning import costs, rules
+from distampi.tuning import rules
 
 #: About how often the m = ∞ evaluations go through their samples.
 _FIXED_POINT_PASSES = 8
@@ -74,10 +74,7 @@ def cost(method: AMPI, domain: Domain, step_seconds: float) -> tuple[int, float]
     """Roughly a run's simulator steps and core seconds. The default scheme often needs fewer."""
     used, count = rules.completed(method, domain), iterations(method, domain, 10.0)
     count, horizon = method.iterations or count, used.evaluation.horizon
-    if isinstance(used.basis, Grid):
-        fitting = costs.grid_seconds(used.basis, domain, method.size)
-    else:
-        fitting = costs.nystrom_seconds(used.basis, domain, method.size)
+    fitting = used.basis.seconds(domain, method.size)
     if horizon == math.inf:
         horizon, fitting = 1, fitting * _FIXED_POINT_PASSES
     steps = int(count * method.size * horizon)

@@ -51,7 +51,7 @@ def split_kernel(
 def zero_q(method: AMPI, domain: Domain) -> QFunction:
     """Q = 0, for use before there is a basis."""
     start = rules.completed(method, domain)
-    kernel, actions = split_kernel(start.kernel, domain, getattr(start.basis, "action_centers", 0))
+    kernel, actions = split_kernel(start.kernel, domain, start.basis.action_centers or 0)
     features = KernelFeatures(domain.states, kernel, np.array([domain.states.low]))
     return QFunction(features, actions, np.zeros((actions.size, 1)))
 

@@ -16,7 +16,6 @@ from distampi.rkhs.basis import Basis
 from distampi.rkhs.grid import Grid
 from distampi.runtime.pool import Pool
 from distampi.spaces import Domain
-from distampi.tuning import costs
 from distampi.tuning.building import pilot_blocks, split_kernel
 from distampi.tuning.rules import kernel_axes
 
@@ -24,7 +23,7 @@ _LONGEST_AXIS = 4096
 
 
 def _check_grid(spec: Grid, domain: Domain) -> None:
-    cells, needed = np.atleast_1d(spec.cells or 0), costs.grid_bytes(spec, domain, machine.cores())
+    cells, needed = np.atleast_1d(spec.cells or 0), spec.memory(domain, machine.cores())
     too_long = len(cells) > 1 and cells.max() > _LONGEST_AXIS
     if needed > (free := machine.free_memory()) or too_long:
         shrink = min(

@@ -5,23 +5,22 @@ import math
 import numpy as np
 
 from distampi.data.source import Law, generator
-from distampi.errors import SettingsError
 from distampi.evaluation import Evaluation, Rollout
-from distampi.method import AMPI, PaperRidge, Settings, grid_obstacle, needs_grid
-from distampi.rkhs.grid import MOST_AXES, Grid, resolution
-from distampi.rkhs.kernels import Kernel, Matern
+from distampi.method import AMPI, PaperRidge, Settings, grid_obstacle
+from distampi.rkhs.actions import action_count
+from distampi.rkhs.grid import MOST_AXES, Grid
+from distampi.rkhs.kernels import Kernel, Matern, needs_grid
 from distampi.rkhs.nystrom import Nystrom
 from distampi.spaces import Box, Domain
-from distampi.tuning import costs
-from distampi.tuning.costs import action_count
 
-#: Up to so many kernel values in a pass, the literal algorithm solves to rounding error.
-_SMALL_PASS = 4_000_000
+#: A grid that needs more bytes than this is used only when it is asked for.
+_AUTOMATIC_GRID = 2**30
 #: More centres than this are used only when they are asked for.
 MOST_CENTERS = 4000
 #: Stands in for an n that is left out.
 _SOME = 8192
-_TOLERANCE, _GRID_TOLERANCE, _EXACT = 0.1, 0.005, 1e-7
+#: A grid's tolerance in the default, and in the literal algorithm.
+_TOLERANCE, _LITERAL_TOLERANCE = 0.1, 0.005
 
 
 def kernel_axes(domain: Domain) -> int:
@@ -31,9 +30,7 @@ def kernel_axes(domain: Domain) -> int:
 
 def kernel(given: Kernel | None, domain: Domain) -> Kernel:
     """Matérn 5/2, with a length scale that keeps pace with the distance between two states."""
-    chosen = given or Matern()
-    if isinstance(chosen, Matern) and chosen.nu is None:
-        chosen = chosen.replace(nu=2.5)
+    chosen = (given or Matern()).completed()
     if chosen.lengthscale is None:
         return chosen.replace(lengthscale=round(0.3 * math.sqrt(kernel_axes(domain)), 3))
     scales = np.atleast_1d(chosen.lengthscale)
@@ -66,19 +63,6 @@ def centers(domain: Domain, n: int) -> int:
     return int(max(2, min(wanted, n / 2, MOST_CENTERS)))
 
 
-def nystrom(given: Nystrom, domain: Domain, n: int, size: int, *, literal: bool) -> Nystrom:
-    chosen = given if given.centers else given.replace(centers=size)
-    if isinstance(domain.actions, Box) and not chosen.action_centers:
-        chosen = chosen.replace(action_centers={1: 12, 2: 7, 3: 5}[domain.actions.quantity.dim])
-    small = literal and n * chosen.count <= _SMALL_PASS
-    if small and not chosen.precision:
-        chosen = chosen.replace(precision="float64")
-    if not chosen.tolerance:
-        exact = small and chosen.precision == "float64"
-        chosen = chosen.replace(tolerance=_EXACT if exact else _TOLERANCE)
-    return chosen
-
-
 def peak_density(source: Law) -> float:
     """The highest density of τ, relative to uniform pairs. A fit is that much sharper there."""
     domain = source.domain
@@ -87,22 +71,6 @@ def peak_density(source: Law) -> float:
     box, states = domain.states, source.pilot(16384, generator(0, "density")).states
     counts = np.histogramdd(box.to_unit(states), (128, 24, 10)[box.dim - 1], [(0, 1)] * box.dim)[0]
     return float(counts.max() / counts.mean()) * (1 if source.shared else action_count(domain))
-
-
-def grid(given: Grid, domain: Domain, kernel: Kernel, ridge: float, n: int, density: float) -> Grid:
-    dim, share = domain.states.dim, density / action_count(domain)
-    cells = np.atleast_1d(given.cells or resolution(kernel, dim, ridge / share, n * share))
-    if not given.cells:  # with a node at each whole number, the splines are exact
-        whole = domain.states.whole
-        cells[whole] = np.minimum(cells[whole], domain.states.width[whole])
-    if len(cells) not in (1, dim):
-        raise SettingsError(
-            f"Grid.cells has {len(cells)} entries; give one, or one per axis ({dim})."
-        )
-    return Grid(
-        cells=tuple(np.broadcast_to(cells, dim).tolist()),
-        tolerance=given.tolerance,
-    )
 
 
 def completed(
@@ -121,25 +89,16 @@ def completed(
     method = method if method.n else method.replace(n=_SOME)
     n, given, chosen = n or method.n or _SOME, method.basis, kernel(method.kernel, domain)
     penalty = ridge(method, domain, chosen.smoothness, n)
-    basis: Nystrom | Grid = nystrom(
-        given if isinstance(given, Nystrom) else Nystrom(),
-        domain,
-        n,
-        size or centers(domain, n),
-        literal=method.literal,
+    basis: Nystrom | Grid = (given if isinstance(given, Nystrom) else Nystrom()).completed(
+        domain, n, size or centers(domain, n), literal=method.literal
     )
     if not (isinstance(given, Nystrom) or grid_obstacle(method, domain)):
-        assert isinstance(basis, Nystrom)
-        regular = given or Grid()
-        if not regular.tolerance:
-            regular = regular.replace(tolerance=_GRID_TOLERANCE if method.literal else _TOLERANCE)
-        regular = grid(regular, domain, chosen, penalty, n, density)
-        fits = costs.grid_bytes(regular, domain) < costs.AUTOMATIC_GRID_BYTES
+        grid = given or Grid()
+        tolerance = grid.tolerance or (_LITERAL_TOLERANCE if method.literal else _TOLERANCE)
+        grid = grid.replace(tolerance=tolerance).completed(domain, chosen, penalty, n, density)
         rows = n * max(1, reads // 4)
-        faster = costs.grid_seconds(regular, domain, rows) < costs.nystrom_seconds(
-            basis, domain, rows
-        )
-        if given or needs_grid(method) or (fits and faster):
-            basis = regular
+        faster = grid.seconds(domain, rows) < basis.seconds(domain, rows)
+        if given or needs_grid(chosen) or (faster and grid.memory(domain) < _AUTOMATIC_GRID):
+            basis = grid
     parts = {"evaluation": evaluation(method.evaluation), "kernel": chosen, "basis": basis}
     return Settings.of(method, domain, ridge=penalty, **parts)

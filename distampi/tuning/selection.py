@@ -5,16 +5,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from pydantic import TypeAdapter
 
 from distampi.batch import Batch
-from distampi.method import AMPI, Settings, needs_grid
+from distampi.method import AMPI, Settings
+from distampi.rkhs.actions import action_count
 from distampi.rkhs.basis import Basis, Fit
 from distampi.rkhs.grid import MOST_AXES, ridge_for
-from distampi.rkhs.kernels import CLOSED_FORMS, Kernel, Matern
+from distampi.rkhs.kernels import CLOSED_FORMS, Kernel, Matern, needs_grid
 from distampi.spaces import Box, Domain
 from distampi.tuning import rules
-from distampi.tuning.costs import action_count
 from distampi.tuning.search import Search, scaled
 
 #: Centres for each degree of freedom, and the fewest samples for each of those.
@@ -51,8 +50,8 @@ class Prior:
         return vars(self) | {"kernel": self.kernel.model_dump(mode="json")}
 
     @staticmethod
-    def of(plain: dict[str, Any]) -> "Prior":
-        return replace(Prior(**plain), kernel=TypeAdapter(Kernel).validate_python(plain["kernel"]))
+    def of(plain: dict[str, Any], given: Kernel | None) -> "Prior":
+        return replace(Prior(**plain), kernel=Kernel.restored(plain["kernel"], given))
 
     def revised(self, basis: Basis, fit: Fit) -> "Prior":
         """MacKay's (1992) update, from a fit with more rows and centres than the search has."""
@@ -76,7 +75,8 @@ class Prior:
         """For fits to n samples each, from a τ of this peak density."""
         kernel, dim, count = self.kernel, domain.states.dim, action_count(domain)
         ridge = max(self.ratio / (n * POOLED), _LEAST_RIDGE)
-        if dim <= MOST_AXES:  # without noise, a grid would grow until it interpolated the samples
+        # Without noise, a grid would grow until it interpolated the samples.
+        if dim <= MOST_AXES and kernel.has_spectrum:
             lengths = kernel.lengthscales(rules.kernel_axes(domain))[:dim]
             freedom = min(n / count / _SAMPLES_EACH, min(4 * dim**2, 20) * n ** (1 / 3))
             ridge = max(ridge, ridge_for(kernel.replace(lengthscale=lengths), dim, freedom) / count)
@@ -101,7 +101,7 @@ def chosen(method: AMPI, domain: Domain, rows: Batch, smoothest: float, *, first
     The `first` targets are mere rewards, and get a rough kernel with many centres instead.
     """
     given, pilot = method.kernel, rows.at(slice(pilot_size(domain, rows.n)))
-    free = given is None or (isinstance(given, Matern) and given.nu is None)
+    free = given is None or given.family_is_open
     start, targets = rules.kernel(given, domain), pilot.targets
     if free:
         start = Matern(nu=1.5 if first else min(2.5, smoothest), lengthscale=start.lengthscale)
@@ -112,8 +112,9 @@ def chosen(method: AMPI, domain: Domain, rows: Batch, smoothest: float, *, first
         return Prior(start, POOLED * 0.01, 100, 0.01 / pilot.n, searched=False)
     orders = [nu for nu in CLOSED_FORMS if free and nu <= min(smoothest, 50 if given else math.inf)]
     nearest = start
-    if needs_grid(method):  # the search has only the closed forms, and borrows the nearest
-        nearest = start.replace(nu=float(np.clip(math.floor(start.smoothness) + 0.5, 0.5, 2.5)))
+    if needs_grid(start):  # the search has only the closed forms, and borrows the nearest
+        nu = math.floor(min(start.smoothness, 2)) + 0.5
+        nearest = Matern(nu=nu, lengthscale=start.lengthscale)
     search, scales = Search(domain, pilot), given is None or given.lengthscale is None
     caution = 2 * math.log(method.size / pilot.n)
     found = search.improve(nearest, targets, scales=scales, orders=orders, caution=caution)

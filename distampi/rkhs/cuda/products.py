@@ -50,9 +50,7 @@ class Products:
 
     def tile(self, sums: int) -> Tile:
         features, dim = self.features, self._centers.array.shape[1]
-        return Tile.of(
-            features.kernel.smoothness, features.precision, dim, sums, self.runtime.threads
-        )
+        return Tile.of(features.kernel.formula, features.precision, dim, sums, self.runtime.threads)
 
     def points(self, states: Array) -> Buffer:
         def upload() -> Buffer:

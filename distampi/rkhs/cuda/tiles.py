@@ -15,7 +15,7 @@ from numba import cuda
 
 from distampi.errors import SettingsError
 from distampi.rkhs.cuda.profiles import on_device
-from distampi.rkhs.kernels import CLOSED_FORMS
+from distampi.rkhs.formulas import Formula
 
 THREADS = 128
 #: Terms summed in the working precision before their sum moves into float64.
@@ -29,18 +29,18 @@ _REGISTER_BYTES, _SHARED_BYTES = 384, 48 * 2**10
 class Tile(NamedTuple):
     """What is fixed when a kernel is compiled."""
 
-    smoothness: float
+    formula: Formula
     dtype: str
     dim: int
     sums: int
     threads: int
 
     @staticmethod
-    def of(smoothness: float, dtype: str, dim: int, sums: int, threads: int = THREADS) -> "Tile":
+    def of(formula: Formula, dtype: str, dim: int, sums: int, threads: int = THREADS) -> "Tile":
         """The largest tile that fits in shared memory, for a block of at most so many threads."""
         sums = sums if sums <= MOST_SUMS // 2 else MOST_SUMS
         for count in (threads, threads // 2, threads // 4):
-            if (tile := Tile(smoothness, dtype, dim, sums, count)).shared_bytes <= _SHARED_BYTES:
+            if (tile := Tile(formula, dtype, dim, sums, count)).shared_bytes <= _SHARED_BYTES:
                 return tile
         raise SettingsError(
             f"States of {dim} dimensions, with periodic axes counted twice, do not fit in a GPU's "
@@ -90,7 +90,7 @@ def _pass_arguments(dtype: str, coefficients: str) -> tuple[tuple[str, int], ...
 
 
 def _multiplier(tile: Tile) -> Any:
-    profile, real = on_device(CLOSED_FORMS[tile.smoothness]), np.dtype(tile.dtype).type
+    profile, real = on_device(tile.formula), np.dtype(tile.dtype).type
     own, dim, sums = tile.own, tile.dim, tile.sums
 
     @cuda.jit(device=True, inline="always")
@@ -214,7 +214,7 @@ def _split(index: int, width: int) -> tuple[Any, Any]:
 @cache
 def matrix(tile: Tile) -> Source:
     """out = k(points, centers). A thread takes one centre and a tile's rows, so writes coalesce."""
-    profile, real = on_device(CLOSED_FORMS[tile.smoothness]), np.dtype(tile.dtype).type
+    profile, real = on_device(tile.formula), np.dtype(tile.dtype).type
     dim, side = tile.dim, tile.side
 
     def fill_matrix(points: Any, centers: Any, out: Any) -> None:
