@@ -1,6 +1,6 @@
 """The public names. `import distampi as da` gives each of them."""
 
-from distampi import problems
+from distampi import baselines, problems
 from distampi.ampi import solve
 from distampi.assessment.comparison import Comparison, compare
 from distampi.assessment.simulation import simulate
@@ -35,6 +35,8 @@ from distampi.rkhs.nystrom import Nystrom
 from distampi.runtime.clusters import Local, Ray
 from distampi.solution import Solution
 from distampi.spaces import Box, Discrete, Domain, Hybrid, Joint
+from distampi.study.complexity import steps_needed
+from distampi.study.findings import study_figures, study_tables
 from distampi.study.rates import fit_rates
 from distampi.study.store import load_study
 from distampi.study.sweep import sweep
@@ -81,6 +83,7 @@ __all__ = [
     "StorageError",
     "TooLargeError",
     "Transitions",
+    "baselines",
     "check",
     "compare",
     "coverage",
@@ -96,5 +99,8 @@ __all__ = [
     "read_transitions",
     "simulate",
     "solve",
+    "steps_needed",
+    "study_figures",
+    "study_tables",
     "sweep",
 ]

@@ -13,7 +13,7 @@ from toys import ROOT, python_blocks
 
 REFERENCE = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
-#: The pages whose Python is run: formats.md in test_solution.py, and the others here.
+#: The pages whose Python is run: formats.md and extending.md in their own tests, the others here.
 RUN = {
     "README",
     "tutorial",
@@ -25,6 +25,7 @@ RUN = {
     "gpu",
     "formats",
     "gallery",
+    "extending",
 }
 
 

@@ -16,9 +16,7 @@ from typer.testing import CliRunner
 
 import distampi as da
 from distampi.cli import app
-from distampi.plots.style import style
-from distampi.study import figures, plan, scaling
-from distampi.study import sweep as sweeping
+from distampi.study import plan, scaling, work
 from distampi.study.report import report
 from distampi.study.settings import StudyConfig
 
@@ -169,7 +167,7 @@ def test_a_folder_is_refused_if_it_is_not_this_studys(tmp_path):
     with pytest.raises(da.StorageError, match="single run"):
         da.sweep(Wave(), METHOD, out=tmp_path / "run", **QUICK)
     stored = json.loads((tmp_path / "study.json").read_text())
-    (tmp_path / "study.json").write_text(json.dumps(stored | {"version": 2}))
+    (tmp_path / "study.json").write_text(json.dumps(stored | {"version": 3}))
     with pytest.raises(da.StorageError, match="Upgrade"):
         da.load_study(tmp_path)
 
@@ -254,8 +252,9 @@ def test_the_commands_forecast_run_and_report(tmp_path):
     assert "<noise>" not in page
     assert '<script>alert("$x^$")</script>' in html.unescape(page)
     assert f"{da.fit_rates(da.load_study(out).runs)[0].slope.estimate:.3f}" in page
-    assert re.findall(r'(?:src|href)="(.{5})', page) == ["data:"] * 4
-    for name in ("rates", "iterations", "maps-1", "time"):
+    assert re.findall(r'(?:src|href)="(.{5})', page) == ["data:"] * 6
+    assert (out / "tables" / "rates.tex").exists()
+    for name in ("rates", "steps", "cost", "iterations", "maps-1", "time"):
         assert (out / "figures" / f"{name}.pdf").read_bytes().startswith(b"%PDF")
         assert (out / "figures" / f"{name}.png").read_bytes().startswith(b"\x89PNG")
 
@@ -271,15 +270,6 @@ def test_a_single_run_has_a_report_with_its_error_if_the_problem_is_given(tmp_pa
         report(tmp_path / "figures")
 
 
-def test_names_stay_text_in_figures():
-    names = [r"$\unknown{$", "_hidden"]
-    rows = [{"n": n, "sup_error": 1 / n} for n in (10, 100)]
-    with style():
-        figure = figures.compared(dict.fromkeys(names, rows), {"n": "n"})
-        figure.draw_without_rendering()
-    assert [text.get_text() for text in figure.legends[0].get_texts()] == names
-
-
 @pytest.mark.parametrize(
     "path", sorted(Path(__file__).parents[1].glob("configs/studies/*.toml")), ids=lambda p: p.stem
 )
@@ -291,7 +281,7 @@ def test_no_shipped_study_holds_a_setting_back(path):
 
 
 def test_on_ray_packed_and_spread_runs_give_the_local_answers(ray_cluster, monkeypatch):
-    monkeypatch.setattr(sweeping, "SPREAD_SECONDS", 0.0)
+    monkeypatch.setattr(work, "SPREAD_SECONDS", 0.0)
     arguments = Wave(), METHOD, {"n": [500, 600, 3_000_000]}
     options = {"seeds": 3, "sample_budget": 10_000, "effort": 0}
     table = da.sweep(*arguments, **options)

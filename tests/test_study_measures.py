@@ -11,7 +11,7 @@ from distampi.problems.protocol import Simulator
 from distampi.study import scaling
 from distampi.study.operators import Operators
 from distampi.study.rates import contraction
-from distampi.study.sweep import too_long_to_pack
+from distampi.study.work import too_long_to_pack
 
 GAMMA = 0.6
 NODES = np.linspace(0, 1, 1001)[:, None]

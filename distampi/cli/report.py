@@ -13,15 +13,16 @@ def report(
     ],
     out: Annotated[str | None, typer.Option(help="Where to write. By default, into DIR.")] = None,
     target: Annotated[
-        float | None, typer.Option(help="Give the n needed for this sup error.")
+        float | None, typer.Option(help="Give the steps needed for this sup error.")
     ] = None,
     config: Annotated[
         Path | None, typer.Option(help="A single run's config file, to show its diagnosis too.")
     ] = None,
 ) -> None:
-    """Write an HTML page on a study or a run, and its figures as PDF and PNG."""
+    """Write an HTML page on a study or a run, its figures as PDF and PNG, and its tables."""
     from distampi.config import Config
     from distampi.study import report as pages
 
-    problem = Config.read(config).source() if config else None
-    print(pages.report(*folders, out=out, target=target, problem=problem))
+    settings = Config.read(config) if config else None
+    own = {"problem": settings.source(), "method": settings.method} if settings else {}
+    print(pages.report(*folders, out=out, target=target, **own))

@@ -1,15 +1,11 @@
 """distampi study"""
 
 import sys
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-from distampi import showing
 from distampi.cli.options import Address, ConfigFile, Device, Wait, Workers
-
-if TYPE_CHECKING:
-    from distampi.study.summary import Sheet
 
 
 def study(
@@ -23,12 +19,13 @@ def study(
     wait: Wait = None,
     device: Device = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Only print the runs and their estimated cost.")
+        bool,
+        typer.Option("--dry-run", help="Only time a few small runs, and print the study's cost."),
     ] = False,
 ) -> None:
     """Run the grid of settings and seeds in a config file's [study] table."""
     from distampi.data.folder import Folder
-    from distampi.study import plan, summary, sweep
+    from distampi.study import forecast, plan, summary, sweep
     from distampi.study.settings import StudyConfig
 
     settings = StudyConfig.read(config)
@@ -36,12 +33,16 @@ def study(
     chosen = settings.device_with(device)
     runs = plan.plan(settings.problem, settings.method, settings.study, settings.seed)
     if dry_run:
-        done = sweep.finished(runs, None if out is None else Folder.at(out), settings.same_problem)
-        _show(summary.forecast(runs, set(done)))
+        folder = None if out is None else Folder.at(out)
+        done = sweep.finished(runs, settings.study, folder, settings.same_problem)
+        print(forecast.forecast(runs, set(done), settings.study))
         return
 
     def progress(run: plan.Run, record: dict[str, Any], left: int) -> None:
-        row, which = record["row"], plan.describe(run.point.values | {"seed": run.seed})
+        row, which = (
+            record["row"],
+            plan.describe({"baseline": run.point.baseline} | run.point.values | {"seed": run.seed}),
+        )
         if "sup_error" in row:
             outcome = f"sup error {row['sup_error']:.3g} in {row['seconds']:.2f} s"
         else:
@@ -51,15 +52,7 @@ def study(
     results = sweep.carry_out(
         runs, settings.method, settings.study, cluster, out, progress, chosen, settings.same_problem
     )
-    for sheet in summary.sheets(results):
-        _show(sheet)
+    for sheet in summary.sheets(results).values():
+        print(f"\n{sheet}")
     if "failed" in results.runs["status"].to_pylist():
         raise typer.Exit(1)  # so that a job shows as failed; the same command tries those again
-
-
-def _show(sheet: "Sheet") -> None:
-    print(f"\n{sheet.title}")
-    if sheet.rows:
-        print(showing.as_text([sheet.columns, *sheet.rows]))
-    for note in sheet.notes:
-        print(note)

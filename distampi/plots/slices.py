@@ -11,6 +11,7 @@ import numpy as np
 
 from distampi import naming
 from distampi.errors import SettingsError
+from distampi.problems.answers import call
 from distampi.spaces import Array, Box, Hybrid, Joint
 from distampi.spec import suggest
 
@@ -25,7 +26,9 @@ MOST_SLICES, _CATEGORIES, _DOTS = 12, 4, 1024
 _MIXED = 3
 
 
-def _layers(solution: "Solution", states: Array, t: int | None) -> Iterator[tuple[str, str, Array]]:
+def _layers(
+    solution: "Solution", states: Array, t: int | None, exact: Callable[..., Any] | None
+) -> Iterator[tuple[str, str, Array]]:
     """The title, the kind and the values of each."""
     space = solution.domain.actions
     if isinstance(space, Box):
@@ -53,16 +56,20 @@ def _layers(solution: "Solution", states: Array, t: int | None) -> Iterator[tupl
         "value",
         solution.value(states, t=t),
     )
+    if exact:
+        yield "error of Q", "error", _error(solution, exact, states, t)
 
 
-def _error(solution: "Solution", exact: Callable[..., Any], states: Array) -> Array:
+def _error(solution: "Solution", exact: Callable[..., Any], states: Array, t: int | None) -> Array:
     """The largest |Q − Q*| over finite actions, or that at the policy's continuous action."""
     pairs = [states]
     if isinstance(solution.domain.actions, Box):
-        pairs.append(solution.act(states))
-    gaps = np.abs(solution.q(*pairs) - exact(*pairs)).reshape(len(states), -1)
-    mask = None if pairs[1:] else solution.feasible(states)
-    return np.where(True if mask is None else mask, gaps, 0.0).max(axis=1)
+        pairs.append(solution.act(states, t=t))
+    gaps = (solution.q(*pairs, t=t) - call(exact, "optimal_q", t, *pairs)).reshape(len(states), -1)
+    mask = None if pairs[1:] else solution.feasible(states, t)
+    allowed = np.broadcast_to(True if mask is None else mask, gaps.shape)
+    level = np.median(gaps[allowed]) if solution.domain.average else 0.0
+    return np.where(allowed, np.abs(gaps - level), 0.0).max(axis=1)
 
 
 class _View:
@@ -185,11 +192,9 @@ def survey(
             rows = slice(None) if t is None else points[:, -1] == t
             states = points[rows, : solution.domain.states.dim]
             for title, kind, found in _layers(
-                solution, states, t if t is None or t % 1 else int(t)
+                solution, states, t if t is None or t % 1 else int(t), exact
             ):
                 layers.setdefault((title, kind), np.empty(len(points)))[rows] = found
-        if exact:
-            layers["error of Q", "error"] = _error(solution, exact, points)
         own = dots[(dots[:, exactly] == points[0, exactly]).all(axis=1)]
         slices.append(
             {

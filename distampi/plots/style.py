@@ -20,7 +20,6 @@ _STYLE = {
     "legend.fontsize": 8,
     "legend.frameon": False,
     "lines.markersize": 4,
-    "pdf.fonttype": 42,  # journals refuse Type 3 fonts
     "text.parse_math": False,  # a user's "$" is a dollar sign
 }
 
@@ -36,6 +35,12 @@ class Figure(matplotlib.figure.Figure):
 
     def __init__(self, width: float, height: float) -> None:
         super().__init__((width, height), layout="constrained")
+
+    def savefig(self, *args: Any, **options: Any) -> None:
+        with matplotlib.rc_context(
+            {"pdf.fonttype": 42, "ps.fonttype": 42}
+        ):  # journals refuse Type 3
+            super().savefig(*args, **options)
 
     def _repr_png_(self) -> bytes:
         self.savefig(buffer := io.BytesIO(), format="png", dpi=110)

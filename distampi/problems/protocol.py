@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from distampi import budget
-from distampi.batch import Tally
+from distampi.batch import Batch, Tally
 from distampi.compiling import compiled, reads
 from distampi.errors import ProblemError
 from distampi.problems import noise
@@ -168,6 +168,12 @@ class Simulator:
         assert isinstance(space, Box)
         first = [space.choice.sample(len(states), rng)] if isinstance(space, Hybrid) else []
         return np.column_stack([*first, self._amounts(space.quantity, states, rng)])
+
+    def transitions(self, n: int, rng: np.random.Generator) -> Batch:
+        """One step from each of n independent pairs from τ."""
+        actions = self.actions(states := self.states(n, rng), rng)
+        following, rewards, ended, _ = self.step(states, actions, rng)
+        return Batch(states, actions, rewards, self.domain.gamma * ~ended, following)
 
     def _amounts(self, box: Box, states: Array, rng: np.random.Generator) -> Array:
         (low, high), whole = self.hints.bounds(states), np.isin(np.arange(box.dim), box.integer)

@@ -10,6 +10,7 @@ import numpy as np
 
 from distampi.errors import SettingsError
 from distampi.evaluation import LSTD, Rollout
+from distampi.logs.transitions import Transitions
 from distampi.method import AMPI, PaperRidge
 from distampi.rkhs.kernels import Matern
 from distampi.spec import Spec, suggest
@@ -52,6 +53,8 @@ def label(value: Any) -> Any:
     """A swept value as the table holds it: a number, a flag or text, the same in every process."""
     if value is None or isinstance(value, str | numbers.Real):
         return value
+    if isinstance(value, Transitions):
+        return value.name
     if isinstance(value, Mapping):
         rest = ", ".join(f"{key}={label(part)}" for key, part in value.items() if key != "kind")
         return f"{value.get('kind', '')}({rest})"
@@ -68,7 +71,9 @@ def label(value: Any) -> Any:
 
 
 def kind_of(spec: Spec) -> dict[str, str]:
-    return {"kind": getattr(spec, "kind", type(spec).__name__)}
+    """A user's subclass goes by its own name."""
+    ours = type(spec).__module__.startswith("distampi.")
+    return {"kind": getattr(spec, "kind", type(spec).__name__) if ours else type(spec).__name__}
 
 
 def _with(spec: Spec, path: list[str], value: Any) -> Any:

@@ -1,11 +1,13 @@
-"""The report's figures. Draw and save them inside `style()`."""
+"""A study's figures. Draw them inside `style()`."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import Formatter, LogLocator, MaxNLocator, NullFormatter
+from scipy.special import stdtrit
 
 from distampi.plots.style import COLOURS, Figure, wrapped
 from distampi.spaces import Array
@@ -14,99 +16,181 @@ from distampi.study.summary import curve, mean
 
 _RAISED = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 _THEORY: dict[str, Any] = {"color": "black", "linestyle": "--", "linewidth": 1}
+#: So that series can be told apart in grey too.
+_MARKERS = "os^Dv<>P"
+
+#: An axis's label, and the place of a point on it, given the point's rows.
+Across = tuple[str, Callable[[list[Row]], float | None]]
 
 
-def _panels(count: int, height: float = 2.8) -> tuple[Figure, list[Axes]]:
+class _Ticks(Formatter):
+    """One style along an axis. Matplotlib's own labels are math text, which is turned off."""
+
+    def __call__(self, value: float, pos: int | None = None) -> str:
+        low, high = sorted(self.axis.get_view_interval())  # type: ignore[union-attr]
+        if low >= 1e-3 and high < 2e4 and high < 300 * low:
+            return f"{value:,.6g}"
+        power = math.floor(math.log10(value) + 1e-9)
+        tens = f"10{str(power).translate(_RAISED)}"
+        return tens if math.isclose(value, 10.0**power) else f"{value / 10.0**power:g}·{tens}"
+
+
+def _logarithmic(panels: Sequence[Axes], which: str) -> None:
+    """Call it after plotting. An axis with under two powers of ten in view gets ticks between."""
+    for name in which:
+        for axes in panels:
+            getattr(axes, f"set_{name}scale")("log")
+        for axes in panels:
+            axis, (low, high) = getattr(axes, f"{name}axis"), getattr(axes, f"get_{name}lim")()
+            if math.floor(math.log10(high)) <= math.ceil(math.log10(low)):
+                subs = (1, 2, 5) if high > 4 * low else tuple(range(1, 10))
+                axis.set_major_locator(LogLocator(subs=subs) if high > 2 * low else MaxNLocator(4))
+            axis.set_major_formatter(_Ticks())
+            axis.set_minor_formatter(NullFormatter())
+            axes.grid(alpha=0.25, linewidth=0.5)
+
+
+def _panels(count: int, share: str, height: float = 2.7) -> tuple[Figure, list[Axes]]:
+    """The axes in `share` are shared, and labelled only at the figure's edge."""
     columns = 2 if count == 4 else min(count, 3)
     rows = math.ceil(count / columns)
-    figure = Figure(max(4.8, 3.3 * columns), height * rows + 0.3)
-    return figure, [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
+    figure = Figure(max(4.6, 2.9 * columns + 0.4), height * rows + 0.4)
+    grid = figure.subplots(rows, columns, sharex="x" in share, sharey="y" in share, squeeze=False)
+    for place in range(count, rows * columns):
+        grid.flat[place].remove()
+        grid.flat[place - columns].tick_params(labelbottom=True)
+    return figure, list(grid.flat[:count])
 
 
-def _tick(value: float, _: Any) -> str:
-    power = round(math.log10(value))
-    return (
-        f"10{str(power).translate(_RAISED)}" if math.isclose(value, 10.0**power) else f"{value:g}"
-    )
+def _label(panels: list[Axes], x: str | None, y: str) -> None:
+    columns = panels[0].get_gridspec().ncols  # type: ignore[union-attr]
+    for axes in panels[::columns]:
+        axes.set_ylabel(wrapped(y))
+    for axes in panels[-columns:] if x else ():
+        axes.set_xlabel(str(x))
 
 
-def _logarithmic(axes: Axes, which: str) -> None:
-    """Call it after plotting. Matplotlib's own labels are math text, which is turned off."""
-    for name in which:
-        getattr(axes, f"set_{name}scale")("log")
-        axis, (low, high) = getattr(axes, f"{name}axis"), getattr(axes, f"get_{name}lim")()
-        if high < 30 * low:
-            axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high > 3 * low else "all"))
-        axis.set_major_formatter(FuncFormatter(_tick))
-        axis.set_minor_formatter(NullFormatter())
-    axes.grid(alpha=0.25, linewidth=0.5)
-
-
-def _legend(figure: Figure, panels: list[Axes], columns: int) -> None:
+def _legend(figure: Figure, panels: list[Axes]) -> None:
+    """In as many columns as fit. It makes room for itself."""
     lines = {line.get_gid(): line for axes in panels for line in axes.lines if line.get_gid()}
-    figure.key(lines, columns)
+    longest = min(max((len(str(name)) for name in lines), default=0), 70)
+    columns = int(np.clip(figure.get_figwidth() / (0.6 + 0.062 * longest), 1, len(lines) or 1))
+    columns = math.ceil(len(lines) / (rows := math.ceil(len(lines) / columns) or 1))
+    figure.set_figheight(figure.get_figheight() + 0.18 * (rows - 1))
+    if lines:
+        figure.key(lines, columns)
 
 
-def _typical(axes: Axes, rows: list[Row], x: str, y: str, **looks: Any) -> Array:
-    """Each seed as a faint dot, and a line through the geometric means, which it returns."""
-    rows = [row for row in rows if (row[y] or 0) > 0]
-    groups = sorted(grouped(rows, lambda row: row[x]).items())
-    means = np.array([(at, np.exp(np.log([r[y] for r in of]).mean())) for at, of in groups])
-    if rows:
-        (line,) = axes.plot(*means.T, marker=looks.pop("marker", "o"), **looks)
-        axes.plot(
-            *zip(*[(r[x], r[y]) for r in rows], strict=True), ".", c=line.get_color(), alpha=0.2
+def _band(axes: Axes, places: list[Any], values: list[Array], *, log: bool, **looks: Any) -> None:
+    """A line through the means over the seeds, in a band of their 95% intervals.
+
+    On a logarithmic axis, the spread relative to the mean is pooled over the points.
+    """
+    means, counts = np.array([v.mean() for v in values]), np.array([len(v) for v in values])
+    shown = means > 0 if log else np.isfinite(means)
+    if not shown.any():
+        return
+    x, means, counts = np.array(places)[shown], means[shown], counts[shown]
+    squares = np.array([v.var() * len(v) for v in values])[shown]
+    (line,) = axes.plot(x, means, **looks)
+    if freedom := int(np.sum(counts - 1)):
+        variance = (
+            np.sum(squares / means**2) / freedom if log else squares / np.maximum(counts - 1, 1)
         )
-    return means
+        t = stdtrit(freedom if log else np.maximum(counts - 1, 1), 0.975)
+        half = t * np.sqrt(variance / counts)
+        ends = (means / np.exp(half), means * np.exp(half)) if log else (means - half, means + half)
+        axes.fill_between(x, *ends, color=line.get_color(), alpha=0.18, linewidth=0)
 
 
-def rates(fitted: list[tuple[Rate, list[Row]]]) -> Figure:
-    """A panel for each series. The theory fixes a slope only, so its line goes through the data."""
-    figure, panels = _panels(len(fitted))
-    for axes, (rate, rows) in zip(panels, fitted, strict=True):
-        n, errors = _typical(axes, rows, "n", "sup_error", gid="sup error", c=COLOURS[0]).T
-        looks = {"marker": "x", "linestyle": "none", "c": COLOURS[1]}
-        _typical(axes, rows, "n", "one_step_error", gid="one-step error", **looks)
-        _typical(axes, rows, "n", "l2_error", gid="L² error", c=COLOURS[2], marker="s")
-        shape = np.exp(-rate.theory * log_size(n))
-        level = np.exp(np.log(errors / shape).mean())
-        axes.plot(n, level * shape, gid="slope of equation 12", **_THEORY)
+def _series(
+    axes: Axes, groups: list[list[Row]], place: Any, column: str, log: bool = True, **looks: Any
+) -> None:
+    """Each group of rows is a point."""
+    points = [
+        (x, np.array(values))
+        for rows in groups
+        if (values := [row[column] for row in rows if row[column] is not None])
+        and (x := place(rows)) is not None
+    ]
+    points.sort(key=lambda point: point[0])
+    _band(axes, [x for x, _ in points], [values for _, values in points], log=log, **looks)
+
+
+def _floor(axes: Axes, rows: list[Row], column: str) -> None:
+    if own := max((row.get(f"reference_{column}") or 0 for row in rows), default=0):
+        axes.axhline(own, color="grey", linestyle=":", gid="the reference's own error")
+
+
+def rates(fitted: dict[str, tuple[Rate, list[Row]]]) -> Figure:
+    """A panel for each series, on the axis of the fit. The theory fixes only a slope."""
+    figure, panels = _panels(len(fitted), "xy")
+    for axes, (name, (rate, rows)) in zip(panels, fitted.items(), strict=True):
+        groups = list(grouped(rows, lambda row: row["n"]).values())
+        for k, (column, label) in enumerate(
+            {"sup_error": "sup error", "l2_error": "L² error"}.items()
+        ):
+            looks: Any = {"gid": label, "c": COLOURS[2 * k], "marker": _MARKERS[k], "lw": 0.8}
+            _series(axes, groups, lambda own: np.exp(log_size(own[0]["n"])), column, **looks)
+        _floor(axes, rows, "sup_error")
         if rate.slope:
-            text = f"slope {rate.slope.estimate:.3f}\ntheory {rate.theory:.3f}"
-            axes.text(0.97, 0.97, text, ha="right", va="top", transform=axes.transAxes)
-        axes.set(title=wrapped(rate.series), xlabel="n, samples per iteration", ylabel="error of Q")
-        _logarithmic(axes, "xy")
-    _legend(figure, panels, 4 if len(panels) > 1 else 2)
+            x, (slope, level) = log_size(np.array(rate.sizes, float))[[0, -1]], rate.lines[0]
+            axes.plot(np.exp(x), np.exp(level - slope * x), c=COLOURS[1], gid="fitted slope")
+            text = "slope {:.3f} ({:.3f} to {:.3f})".format(*rate.slope)
+            if rate.theory:
+                line = np.exp(level - slope * x[0] - rate.theory * (x - x[0]))
+                axes.plot(np.exp(x), line, gid="slope of equation 12", **_THEORY)
+                text += f"\ntheory {rate.theory:.3f}"
+            axes.text(0.03, 0.03, text, size=8, va="bottom", transform=axes.transAxes)
+        axes.set_title(wrapped(name))
+    _label(panels, "n / log n", "error of Q")
+    _logarithmic(panels, "xy")
+    low, high = panels[0].get_ylim()
+    panels[0].set_ylim(low * (low / high) ** 0.12, high)  # room for the slopes
+    _legend(figure, panels)
     return figure
 
 
-def compared(series: dict[str, list[Row]], across: dict[str, str]) -> Figure:
-    """The sup error of all series together, with a panel for each column in `across`."""
-    figure, panels = _panels(len(across), 2.8 + 0.2 * len(series))
-    for axes, (column, label) in zip(panels, across.items(), strict=True):
-        values = [row[column] for rows in series.values() for row in rows]
-        for name, rows in series.items():
-            _typical(axes, rows, column, "sup_error", gid=name)
-        axes.set(xlabel=label, ylabel="sup error of Q")
-        _logarithmic(axes, "xy" if 0 < 8 * min(values) <= max(values) else "y")
-    _legend(figure, panels, 1)
+def compared(
+    series: dict[str, list[list[Row]]], column: str, words: str, across: list[Across]
+) -> Figure:
+    """One measure of all series together, with a panel for each axis. A series lists its points."""
+    figure, panels = _panels(len(across), "y")
+    every = [group for groups in series.values() for group in groups]
+    means = [value for group in every if (value := mean(group, column)) is not None]
+    positive = [value for value in means if value > 0]
+    log = 2 * len(positive) > len(means) and (
+        len(positive) < len(means) or max(means) > 2 * min(means)
+    )
+    for axes, (label, place) in zip(panels, across, strict=True):
+        for k, (name, groups) in enumerate(series.items()):
+            looks = {"c": COLOURS[k % len(COLOURS)], "marker": _MARKERS[k % len(_MARKERS)]}
+            _series(axes, groups, place, column, log, gid=name, **looks)
+        _floor(axes, [row for group in every for row in group], column)
+        axes.set_xlabel(wrapped(label))
+        places = [x for group in every if (x := place(group)) is not None]
+        if places and 0 < 4 * min(places) <= max(places):
+            _logarithmic([axes], "x")
+        axes.grid(alpha=0.25, linewidth=0.5)
+    _label(panels, None, words)
+    _logarithmic(panels, "y" * log)
+    _legend(figure, panels)
     return figure
 
 
-def _against_iteration(axes: Axes, curves: dict[str, Array], gamma: float) -> None:
+def _against_iteration(axes: Axes, rows: list[Row], columns: dict[str, str], gamma: float) -> None:
     """The first curve gets γᵏ for comparison, down to where the curves end."""
-    first = next(iter(curves.values()))
-    k, lowest = np.arange(1, len(first) + 1), math.inf
-    for colour, (label, values) in zip(COLOURS, curves.items(), strict=False):
-        if (positive := values > 0).any():
-            axes.plot(k[positive], values[positive], marker=".", c=colour, gid=label)
-            lowest = min(lowest, values[positive].min())
-    axes.set_xlabel("iteration k")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    if lowest < math.inf:
-        power = first[0] * gamma ** (k - 1.0)
-        axes.plot(k[power > lowest / 2], power[power > lowest / 2], gid="γᵏ", **_THEORY)
-        _logarithmic(axes, "y")
+    groups = list(grouped(rows, lambda row: row["iteration"]).values())
+    for colour, (label, column) in zip(COLOURS, columns.items(), strict=False):
+        _series(
+            axes, groups, lambda own: own[0]["iteration"], column, marker=".", c=colour, gid=label
+        )
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
+    first = curve(rows, next(iter(columns.values())))
+    if (first > 0).any() and gamma < 1:
+        k = np.arange(1, len(first) + 1)
+        shown = (power := first[0] * gamma ** (k - 1.0)) > first[first > 0].min() / 4
+        axes.plot(k[shown], power[shown], gid="γᵏ", **_THEORY)
 
 
 def convergence(series: dict[str, tuple[list[Row], float]]) -> Figure:
@@ -114,26 +198,28 @@ def convergence(series: dict[str, tuple[list[Row], float]]) -> Figure:
     columns = {
         "sup error": "sup_error",
         "one-step error": "one_step_error",
-        "policy loss": "policy_loss",
+        "policy's loss": "policy_loss",
         "Theorem 5's bound on the loss": "theorem_5_bound",
+        "loss of return": "return_loss",
     }
-    figure, panels = _panels(len(series), 3.2)
+    figure, panels = _panels(len(series), "xy", 3.0)
     for axes, (name, (rows, gamma)) in zip(panels, series.items(), strict=True):
-        _against_iteration(axes, {label: curve(rows, c) for label, c in columns.items()}, gamma)
-        axes.set_title(wrapped(", ".join(filter(None, [name, f"n = {rows[0]['n']:,}"]))))
-        if axes is not panels[0]:
-            axes.sharey(panels[0])
-    panels[0].autoscale(axis="y")
-    _legend(figure, panels, 5 if len(panels) > 2 else 3)
+        _against_iteration(axes, rows, columns, gamma)
+        axes.set_title(wrapped(f"{name}, n = {rows[0]['n']:,}"))
+    _label(panels, "iteration k", "error or loss")
+    _logarithmic(panels, "y" * any(axes.lines for axes in panels))
+    _legend(figure, panels)
     return figure
 
 
 def progress(history: list[Row], gamma: float) -> Figure:
     """What a single run knows of its own error."""
     columns = {"largest change of Q": "change", "statistical error of the fit": "statistical_error"}
-    figure, panels = _panels(1, 3.2)
-    _against_iteration(panels[0], {label: curve(history, c) for label, c in columns.items()}, gamma)
-    _legend(figure, panels, 3)
+    figure, panels = _panels(1, "", 3.0)
+    _against_iteration(panels[0], history, columns, gamma)
+    _label(panels, "iteration k", "in the units of Q")
+    _logarithmic(panels, "y" * bool(panels[0].lines))
+    _legend(figure, panels)
     return figure
 
 

@@ -88,19 +88,14 @@ class Operators:
 
     def _identify(self, backups: list[Backup]) -> tuple[float, float, Policy]:
         """Find the backup whose fixed point Q* is: a soft run may be judged by the hard Q*."""
-        states = self._simulator.states(_CHECKED, self._rng)
-        actions = self._simulator.actions(states, self._rng)
-        following, rewards, ended, _ = self._simulator.step(states, actions, self._rng)
-        here, gamma = self._q(states, actions), self._simulator.domain.gamma
-        fits = []
+        rows = self._simulator.transitions(_CHECKED, self._rng)
+        here, fits = self._q(rows.states, rows.actions), []
         for policy in (Policy(self._q, backup) for backup in backups):
-            residuals = rewards - here
-            if not ended.all():
-                residuals[~ended] += gamma * self._value(policy, following[~ended])
+            residuals = rollouts.with_targets(rows, policy, self._simulator.feasible).targets - here
             # Without noise, an exact answer's own rounding must not count against it.
             noise = residuals.std() / math.sqrt(_CHECKED) + 1e-4 * np.abs(here).max() + 1e-300
             fits.append((float(abs(residuals.mean()) / noise), policy))
-        bounds = self._simulator.domain.reward_range or rewards
+        bounds = self._simulator.domain.reward_range or rows.rewards
         return float(np.abs(bounds).max()), *min(fits, key=lambda fit: fit[0])
 
     def _rollouts(self, policy: Policy, steps: float, bonus: bool, pairs: Array) -> Array:

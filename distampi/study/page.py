@@ -1,4 +1,4 @@
-"""A report's parts, and writing them as one HTML page with its figures beside it."""
+"""A report's parts, and writing them as one HTML page with its figures and tables beside it."""
 
 import base64
 import io
@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from distampi.data.folder import Folder
-from distampi.study.summary import Sheet
+from distampi.study.sheets import Sheet
 
 PAGE, _DPI = "report.html", 200
 
@@ -26,10 +26,11 @@ class Plate(NamedTuple):
 
 class Page(NamedTuple):
     title: str
-    sheets: list[Sheet]
+    #: By the stem of their file names.
+    sheets: dict[str, Sheet]
     plates: list[Plate]
     #: Long tables, which follow the figures.
-    details: list[Sheet]
+    details: dict[str, Sheet]
     #: Settings to list at the end, by heading.
     settings: dict[str, Any]
 
@@ -47,6 +48,10 @@ def write_page(page: Page, out: Folder) -> str:
             plate.figure.savefig(buffer := io.BytesIO(), format=kind, dpi=_DPI)
             (out / "figures").write(f"{plate.name}.{kind}", buffer.getvalue())
         images[plate.name] = base64.b64encode(buffer.getvalue()).decode()
+    for name, sheet in (page.sheets | page.details).items():
+        if sheet.columns and sheet.rows:
+            (out / "tables").write(f"{name}.csv", sheet.csv().encode("utf-8-sig"))
+            (out / "tables").write(f"{name}.tex", sheet.latex().encode())
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("distampi.study", "."),
         autoescape=True,

@@ -1,7 +1,7 @@
 """One self-contained HTML page for studies or for a single run, and its figures as files."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -12,37 +12,33 @@ from distampi.diagnostics import diagnose
 from distampi.errors import SettingsError
 from distampi.loading import load
 from distampi.logs import Transitions
+from distampi.method import AMPI
 from distampi.plots.drawing import draw
 from distampi.plots.slices import survey
 from distampi.plots.style import style
 from distampi.study import figures, store, summary, table
 from distampi.study.axes import label
 from distampi.study.page import Page, Plate, write_page
-from distampi.study.rates import Row, fit_rates, grouped
+from distampi.study.plates import PHASES, plates
+from distampi.study.sheets import Sheet, number
 from distampi.study.store import Results
-from distampi.study.summary import Sheet, number
-
-#: More than so many would not be legible. The tables still list everything.
-_PANELS, _LINES, _MAPS, _BARS = 12, 8, 3, 40
-_PHASES = {
-    "setup_seconds": "set-up",
-    "simulate_seconds": "simulating",
-    "pass_seconds": "passes over the samples",
-    "head_seconds": "solving on the head",
-}
 
 
 def report(
-    *paths: Location, out: Location | None = None, target: float | None = None, problem: Any = None
+    *paths: Location,
+    out: Location | None = None,
+    target: float | None = None,
+    problem: Any = None,
+    method: AMPI | None = None,
 ) -> str:
-    """Write report.html and figures/ for studies or for a run. Return the page's path.
+    """Write report.html, figures/ and tables/ for studies or a run. Return the page's path.
 
     out
         Where they go. Left out, it is the one folder that was given.
     target
-        The sup error for which to give the n needed.
-    problem
-        A single run's problem. It adds a diagnosis, and the error if it has `optimal_q`.
+        The sup error for which to give the steps needed.
+    problem, method
+        A single run's. They add a diagnosis, the error against Q*, and the user's own code.
     """
     folders = [Folder.at(path) for path in paths]
     if not folders or (len(folders) > 1 and out is None):
@@ -53,7 +49,7 @@ def report(
         if len(folders) > 1 or folders[0].has(store.PLAN):
             page = _of_studies(folders, target)
         else:
-            page = _of_run(folders[0], problem)
+            page = _of_run(folders[0], problem, method or AMPI())
         return write_page(page, folders[0] if out is None else Folder.at(out))
 
 
@@ -73,8 +69,10 @@ def _joined(studies: dict[str, Results]) -> Results:
         return pa.Table.from_pylist(rows, pa.schema(columns))
 
     runs, iterations, _ = zip(*studies.values(), strict=True)
-    about = {"title": f"{len(studies)} studies", "target": None}
-    return Results(stacked(runs, table.RUNS), stacked(iterations, table.ITERATIONS), about)
+    metrics = list(dict.fromkeys(k for s in studies.values() for k in s.about.get("metrics", ())))
+    about = {"title": f"{len(studies)} studies", "metrics": metrics}
+    columns = table.RUNS | dict.fromkeys(metrics, pa.float64())
+    return Results(stacked(runs, columns), stacked(iterations, table.ITERATIONS), about)
 
 
 def _of_studies(folders: list[Folder], target: float | None) -> Page:
@@ -89,88 +87,19 @@ def _of_studies(folders: list[Folder], target: float | None) -> Page:
         name: {key: study.about[key] for key in ("problem", "method")}
         for name, study in studies.items()
     }
-    rows = [row for row in results.runs.to_pylist() if row["sup_error"] is not None]
-    plates = [*_errors(results, rows), *_maps(folders, rows), *_time(rows)] if rows else []
-    *sheets, means = summary.sheets(results, target)
-    return Page(results.about["title"] or title, sheets, plates, [means], settings)
+    sheets = summary.sheets(results, target)
+    details = {"means": sheets.pop("means")}
+    return Page(
+        results.about["title"] or title, sheets, plates(results, folders), details, settings
+    )
 
 
-def _first(items: dict[str, Any], most: int) -> tuple[dict[str, Any], str]:
-    """As many as can be shown, and what a caption must say of the rest."""
-    note = f" Only the first {most} of {len(items)} are drawn." if len(items) > most else ""
-    return dict(list(items.items())[:most]), note
-
-
-def _errors(results: Results, rows: list[Row]) -> Iterator[Plate]:
-    series = grouped(rows, lambda row: row["series"])
-    dots = "Dots are seeds, and lines join their geometric means."
-    rates = {rate.series: rate for rate in fit_rates(results.runs) if len(rate.sizes) > 1}
-    if rates:
-        shown, note = _first(rates, _PANELS)
-        figure = figures.rates([(rate, series[name]) for name, rate in shown.items()])
-        caption = f"{dots} The dashed line is (log n / n)^(α/(2α + d)), placed on the sup error."
-        yield Plate("rates", "Error against n", caption + note, figure)
-    if rates and len(series) > 1:
-        means = [
-            row | {column: summary.mean(group, column) for column in ("simulator_steps", "seconds")}
-            for group in summary.points(rows).values()
-            for row in group
-        ]
-        shown, note = _first(grouped(means, lambda row: row["series"]), _LINES)
-        across = {"n": "n", "simulator_steps": "simulator steps in all", "seconds": "seconds"}
-        yield Plate("cost", "Error against cost", dots + note, figures.compared(shown, across))
-    yield from _by_setting(results.runs, rows, dots)
-    if traced := summary.largest(results.iterations.to_pylist()):
-        gammas = {row["series"]: row["gamma"] for row in results.runs.to_pylist()}
-        shown, note = _first({name: (of, gammas[name]) for name, of in traced.items()}, _PANELS)
-        caption = (
-            "Means over the seeds, at each series' largest n. γᵏ starts at the first sup error."
-        )
-        yield Plate(
-            "iterations", "Error against iteration", caption + note, figures.convergence(shown)
-        )
-
-
-def _by_setting(runs: pa.Table, rows: list[Row], dots: str) -> Iterator[Plate]:
-    """A figure for each swept number other than n that takes three values or more."""
-    swept = [name for name in runs.column_names if name not in table.RUNS]
-    for index, name in enumerate(swept):
-        values = {row[name] for row in rows}
-        if len(values) < 3 or not all(isinstance(x, int | float) and x < math.inf for x in values):
-            continue
-        rest = [other for other in (*swept, "n") if other != name]
-        lines = grouped(rows, lambda row, rest=rest: ", ".join(f"{k} = {row[k]}" for k in rest))  # type: ignore[misc]
-        if all(len({row[name] for row in line}) > 1 for line in lines.values()):
-            shown, note = _first(lines, _LINES)
-            figure = figures.compared(shown, {name: name})
-            yield Plate(f"setting-{index + 1}", f"Error against {name}", dots + note, figure)
-
-
-def _maps(folders: list[Folder], rows: list[Row]) -> Iterator[Plate]:
-    shown, note = _first(summary.largest(rows), _MAPS)
-    for index, (series, group) in enumerate(shown.items()):
-        stored = ((row, store.read_maps(folder, row["run"])) for row in group for folder in folders)
-        if found := next((pair for pair in stored if pair[1]), None):
-            row, slices = found
-            assert slices is not None
-            which = ", ".join(filter(None, [series, f"n = {row['n']:,}", f"seed {row['seed']}"]))
-            title = "Policy, value and error"
-            yield Plate(f"maps-{index + 1}", title, f"{which}.{note}", draw(slices))
-
-
-def _time(rows: list[Row]) -> Iterator[Plate]:
-    named = {
-        ", ".join(filter(None, [series, f"n = {n:,}"])): group
-        for (series, n), group in summary.points(rows).items()
-    }
-    shown, note = _first(named, _BARS)
-    figure = figures.time_spent(shown, _PHASES | {"measure_seconds": "measuring the errors"})
-    yield Plate("time", "Where the time went", f"Wall time of a run, on average.{note}", figure)
-
-
-def _of_run(folder: Folder, problem: Any) -> Page:
+def _of_run(folder: Folder, problem: Any, method: AMPI) -> Page:
     problem = None if isinstance(problem, Transitions) else problem
-    solution = load(folder, problem=problem)
+    code: dict[str, Any] = method.extensions() | {
+        "reference": getattr(method.backup, "reference", None)
+    }
+    solution = load(folder, problem=problem, **code)
     history, facts, notes, exact = solution.history.to_pylist(), solution.facts(), [], None
     if problem is not None and problem.domain != solution.domain:
         raise SettingsError(
@@ -181,26 +110,29 @@ def _of_run(folder: Folder, problem: Any) -> Page:
     if callable(getattr(problem, "optimal_q", None)):
         exact, error = problem.optimal_q, truth.error(problem, solution)
         facts |= {"sup error": number(error.sup), "L² error": number(error.l2)}
-    sheets, plates = [_listed("The run", facts, notes)], []
-    if lacking := [need for need in solution.needs if problem is None or need == "reference"]:
+    sheets, drawn = {"run": _listed("The run", facts, notes)}, []
+    given = {"kernel": None, "backup": None} | code
+    if lacking := [need for need in solution.needs if given.get(need, problem) is None]:
         notes.append(f"The policy needs your `{lacking[0]}`, which a stored run does not hold.")
     else:
         figure = draw(survey(solution, exact=exact))
-        plates.append(Plate("maps", "Policy and value", "Of the solution that is stored.", figure))
+        drawn.append(Plate("maps", "Policy and value", "Of the solution that is stored.", figure))
     if problem is None and solution.simulator_steps:
         notes.append("For a diagnosis, and the error against Q*, give the problem (--config).")
     elif problem is not None and not lacking:
-        sheets.insert(0, _listed("Diagnosis", diagnose(problem, solution).facts(), []))
+        sheets = {
+            "diagnosis": _listed("Diagnosis", diagnose(problem, solution).facts(), [])
+        } | sheets
     if not solution.periods:
         caption = "Both are taken at the run's own probe states. γᵏ starts at the first change."
         figure = figures.progress(history, solution.domain.gamma)
-        plates.append(Plate("iterations", "Change against iteration", caption, figure))
-    phases = _PHASES | {"checkpoint_seconds": "checkpoints"}
+        drawn.append(Plate("iterations", "Change against iteration", caption, figure))
+    phases = PHASES | {"checkpoint_seconds": "checkpoints"}
     totals = {column: sum(row[column] or 0.0 for row in history) for column in phases}
     figure = figures.time_spent({"the run": [totals]}, phases)
-    plates.append(Plate("time", "Where the time went", "Wall time of all iterations.", figure))
+    drawn.append(Plate("time", "Where the time went", "Wall time of all iterations.", figure))
     settings = {"domain": label(solution.domain), "method": solution.settings}
-    return Page(_name(folder), sheets, plates, [], {"As used": settings})
+    return Page(_name(folder), sheets, drawn, {}, {"As used": settings})
 
 
 def _listed(title: str, facts: dict[str, str], notes: list[str]) -> Sheet:

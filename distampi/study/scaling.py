@@ -12,6 +12,8 @@ from distampi.tuning import rules
 
 #: About how often the m = ∞ evaluations go through their samples.
 _FIXED_POINT_PASSES = 8
+#: Stands in for K where no discount gives one.
+_UNDISCOUNTED = 30
 
 
 def exponent(method: AMPI, domain: Domain) -> float:
@@ -22,6 +24,8 @@ def exponent(method: AMPI, domain: Domain) -> float:
 
 def iterations(method: AMPI, domain: Domain, margin: float) -> int:
     """The least K at which γᴷ is `margin` times below (log n / n)^(α/(2α + d))."""
+    if not domain.criterion.discounted:
+        return 1 if domain.horizon else _UNDISCOUNTED
     decay = math.log(margin) + exponent(method, domain) * math.log(
         method.size / math.log(method.size)
     )
@@ -43,9 +47,9 @@ def following(method: AMPI, domain: Domain, margin: float) -> AMPI:
     if not method.literal:
         return method
     method = method.replace(iterations=method.iterations or iterations(method, domain, margin))
-    if getattr(method.basis, "centers", None):
+    if method.basis and method.basis.centers:
         return method
-    if isinstance(rules.completed(method, domain).basis, Nystrom):
+    if not rules.completed(method, domain).basis.regular:
         basis = method.basis or Nystrom()
         return method.replace(basis=basis.replace(centers=_centers(method, domain)))
     return method
@@ -55,13 +59,14 @@ def held_back(method: AMPI, domain: Domain) -> list[str]:
     """The given settings that fall short of what this n calls for."""
     basis, used = method.basis, rules.completed(method, domain)
     short = {
-        "iterations": (method.iterations or math.inf) < iterations(method, domain, 1.0),
+        "iterations": method.literal
+        and (method.iterations or math.inf) < iterations(method, domain, 1),
         "ridge": isinstance(method.ridge, float)
         and method.ridge
         > PaperRidge()(method.size, used.kernel.smoothness, rules.kernel_axes(domain)),
         "basis.tolerance": (getattr(basis, "tolerance", None) or 0) > 1,
     }
-    if isinstance(basis, Nystrom) and basis.centers:
+    if basis and basis.centers:
         short["basis.centers"] = basis.count < _centers(method, domain)
     if isinstance(basis, Grid) and basis.cells:
         free = rules.completed(method.replace(basis=Grid()), domain).basis
@@ -70,12 +75,11 @@ def held_back(method: AMPI, domain: Domain) -> list[str]:
     return [name for name, is_short in short.items() if is_short]
 
 
-def cost(method: AMPI, domain: Domain, step_seconds: float) -> tuple[int, float]:
-    """Roughly a run's simulator steps and core seconds. The default scheme often needs fewer."""
+def cost(method: AMPI, domain: Domain, step_seconds: float) -> float:
+    """The order of a run's core seconds."""
     used, count = rules.completed(method, domain), iterations(method, domain, 10.0)
     count, horizon = method.iterations or count, used.evaluation.horizon
     fitting = used.basis.seconds(domain, method.size)
     if horizon == math.inf:
         horizon, fitting = 1, fitting * _FIXED_POINT_PASSES
-    steps = int(count * method.size * horizon)
-    return steps, steps * step_seconds + count * fitting
+    return count * (method.size * horizon * step_seconds + fitting)

@@ -1,7 +1,7 @@
 """A study's settings: the [study] table of a config file, and the options of `sweep`."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -12,10 +12,11 @@ from pydantic import (
     model_validator,
 )
 
+from distampi import baselines
 from distampi.config import Config
 from distampi.errors import SettingsError
 from distampi.method import AMPI
-from distampi.spec import FROM_NUMPY, Spec
+from distampi.spec import FROM_NUMPY, Function, Spec, suggest
 
 
 def _dotted(table: Any) -> Any:
@@ -29,6 +30,18 @@ def _dotted(table: Any) -> Any:
         else:
             flat[name] = values
     return flat
+
+
+def _shipped(given: Any) -> Any:
+    """The package's own baselines go by their names alone, and a list of those will do."""
+    if isinstance(given, list | tuple):
+        given = {getattr(each, "__name__", each): each for each in given}
+    if not isinstance(given, Mapping):
+        return given
+    names = {k: v for k, v in given.items() if isinstance(v, str) and ":" not in v}
+    for unknown in set(names.values()) - set(baselines.__all__):
+        raise ValueError(f"there is no baseline {unknown!r}. {suggest(unknown, baselines.__all__)}")
+    return {**given, **{name: getattr(baselines, own) for name, own in names.items()}}
 
 
 class Study(Spec):
@@ -51,7 +64,18 @@ class Study(Spec):
     reference
         The run that stands in for Q* if the problem has no `optimal_q`.
     target
-        The sup error for which the report gives the n needed.
+        The sup error for which to find the steps needed, or such a figure for each of some columns.
+    stop_at_target
+        Run each series' sizes from the smallest up, and no further once it meets every target.
+    metrics
+        Functions of (problem, solution), each of which gives a column.
+    baselines
+        Functions of (problem, n, seed) that return anything with `q(states)`. Each gets its rows.
+    log
+        Solve from a log of n rows in the simulator's place: "uniform" for independent pairs from τ,
+        or a function of (problem, n, seed) that returns one.
+    keep_solutions
+        Store each run's solution under `out`.
     """
 
     title: str | None = None
@@ -64,7 +88,31 @@ class Study(Spec):
     margin: PositiveFloat = 10.0
     effort: NonNegativeInt = 100_000
     reference: AMPI | None = None
-    target: PositiveFloat | None = None
+    target: PositiveFloat | dict[str, PositiveFloat] | None = None
+    stop_at_target: bool = False
+    metrics: dict[str, Function] = Field(default_factory=dict)
+    baselines: Annotated[dict[str, Function], BeforeValidator(_shipped)] = Field(
+        default_factory=dict
+    )
+    log: Annotated[Literal["uniform"] | Function | None, Field(union_mode="left_to_right")] = None
+    keep_solutions: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.stop_at_target and not self.target:
+            raise SettingsError("stop_at_target needs a `target`.")
+        if "" in self.baselines:
+            raise SettingsError("A baseline needs a name.")
+        return self
+
+    @property
+    def targets(self) -> dict[str, float]:
+        return {"sup_error": self.target} if isinstance(self.target, float) else self.target or {}
+
+    def functions(self) -> list[Any]:
+        """The user's own code among the settings."""
+        given = *self.metrics.values(), *self.baselines.values(), self.log
+        return [getattr(each, "func", each) for each in given if callable(each)]
 
     def seeds_for(self, n: int, first: int) -> list[int]:
         seeds = range(first, first + self.seeds) if isinstance(self.seeds, int) else self.seeds

@@ -24,7 +24,7 @@ class Results(NamedTuple):
     runs: pa.Table
     #: Empty unless `per_iteration` was asked for.
     iterations: pa.Table
-    #: Its title, problem, method and target.
+    #: Its title, problem, method, target and the names of its metrics.
     about: dict[str, Any]
 
 
@@ -60,11 +60,20 @@ def write_plan(folder: Folder, about: dict[str, Any], entries: list[dict[str, An
     folder.sync(PLAN)
 
 
-def write_record(folder: Folder, key: str, record: dict[str, Any]) -> None:
-    """The maps go first and apart: they are large, and only a report reads them."""
+def solution_of(folder: Folder, key: str) -> Folder:
+    return folder / "solutions" / key
+
+
+def write_record(folder: Folder, key: str, record: dict[str, Any]) -> dict[str, Any]:
+    """Return it as it was stored. The maps and the solution are large, and go first and apart."""
+    record = dict(record)
     if maps := record.pop("maps", None):
         (folder / "maps").write(f"{key}.json", json.dumps(maps).encode())
+    if solution := record.pop("solution", None):
+        snapshot.write(solution_of(folder, key), *solution)
+        record["kept"] = True
     (folder / "runs").write(f"{key}.json", json.dumps(record).encode())
+    return record
 
 
 def _read(folder: Folder, key: str, needed: set[str]) -> dict[str, Any] | None:
@@ -134,4 +143,4 @@ def load_study(path: Location) -> Results:
         )
     plan = read_plan(folder)
     records = read_records(folder, [entry["run"] for entry in plan["runs"]])
-    return Results(*tables(plan["runs"], records), plan["about"])
+    return Results(*tables(plan["runs"], records, plan["about"]), plan["about"])

@@ -8,6 +8,7 @@ from typing import Any
 
 from distampi.config import Built, Config, Imported, is_factory
 from distampi.errors import SettingsError
+from distampi.logs.transitions import Transitions
 from distampi.method import AMPI
 from distampi.spec import Spec, suggest
 from distampi.study.axes import PROBLEM, kind_of, label
@@ -21,6 +22,10 @@ def problem_at(problem: Any, values: Mapping[str, Any]) -> tuple[Any, str]:
     """The problem with these values, and a name that tells it from the study's other problems."""
     changes = {name.partition(".")[2]: value for name, value in problem_values(values).items()}
     problem = changes.pop("", problem)
+    if isinstance(problem, Transitions):
+        if changes:
+            raise SettingsError(f"A log that has been read has no parameter {min(changes)!r}.")
+        return problem, problem.name
     if isinstance(problem, Mapping):
         problem = Config(problem=problem, method=AMPI(n=2)).problem  # type: ignore[arg-type]
     if isinstance(problem, Imported):

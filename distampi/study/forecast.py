@@ -1,0 +1,118 @@
+"""What a study will cost, from a few small runs on one core of this machine."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from distampi import truth
+from distampi.ampi import solve
+from distampi.runtime.clusters import Local
+from distampi.study import references
+from distampi.study.measure import Bench, measure
+from distampi.study.plan import Point, Run, describe
+from distampi.study.rates import grouped
+from distampi.study.references import Reference
+from distampi.study.settings import Study
+from distampi.study.sheets import Sheet, number
+
+#: Trials grow by this factor from the first size, until one takes so many seconds.
+_FIRST, _GROWTH, _SECONDS = 2000, 4, 1.5
+_ONE = Local(threads=1)
+
+
+class Cost(NamedTuple):
+    """Of one run. Measuring its errors costs the same at any n."""
+
+    steps: float
+    solving: float
+    measuring: float = 0.0
+
+
+def _solved(point: Point) -> Cost:
+    solution = solve(point.problem, point.method, cluster=_ONE, progress=False)
+    return Cost(solution.simulator_steps, sum(solution.history["seconds"].to_pylist()))
+
+
+def _measured(study: Study, reference: Reference | None, point: Point) -> Cost:
+    started = time.perf_counter()
+    row = measure(Bench(point, reference, study), 0, False, _ONE)["row"]
+    seconds = time.perf_counter() - started
+    measuring = row.get("measure_seconds", seconds)
+    return Cost(row.get("simulator_steps") or 0, seconds - measuring, measuring)
+
+
+def _smaller(point: Point, n: int, given: list[Point]) -> Point:
+    """With the settings of the nearest size that is planned."""
+    nearest = min(given, key=lambda other: abs(math.log(other.method.size / n)))
+    return replace(point, method=nearest.method.replace(n=n))
+
+
+def _work(point: Point) -> float:
+    """What the solver's time is in proportion to, once n is large."""
+    return point.rough_seconds if point.method.literal and not point.baseline else point.method.size
+
+
+def _costs(points: list[Point], trial: Callable[[Point], Cost]) -> list[Cost]:
+    """For points that differ only in n. Beyond the trials, time grows as the work does."""
+    sizes = [point.method.size for point in points]
+    n, tried = min(*sizes, _FIRST), list[tuple[Point, Cost]]()
+    trial(_smaller(points[0], n, points))  # it compiles the loops, or loads them
+    while True:
+        tried.append((small := _smaller(points[0], n, points), trial(small)))
+        if n == max(sizes) or (len(tried) > 1 and tried[-1][1].solving > _SECONDS):
+            break
+        n = min(_GROWTH * n, max(sizes))
+    works, seconds = np.transpose([(_work(point), cost.solving) for point, cost in tried])
+    found = []
+    for point in points:
+        method, times = point.method, max(_work(point) / works[-1], 1)
+        near, cost = min(tried, key=lambda each: abs(math.log(each[0].method.size / method.size)))
+        more = method.size / near.method.size
+        if method.literal and not point.baseline:
+            more *= (method.iterations or 1) / (near.method.iterations or 1)
+        solving = float(np.interp(_work(point), works, seconds)) * times
+        found.append(Cost(cost.steps * more, solving, cost.measuring))
+    return found
+
+
+def _stand_in(point: Point) -> Reference | None:
+    """Measuring against it takes about as long as against the reference."""
+    if not point.reference:
+        return None
+    method = point.reference.replace(n=min(point.reference.size, _FIRST), iterations=2)
+    return Reference(solve(point.problem, method, cluster=_ONE, progress=False), truth.Error(0, 0))
+
+
+def forecast(runs: list[Run], done: set[str], study: Study) -> Sheet:
+    """The runs of a plan and their cost, with the reference runs that they need."""
+    counts = {
+        point: (sum(run.key not in done for run in own), sum(run.key in done for run in own))
+        for point, own in grouped(runs, lambda run: run.point).items()
+    }
+    waiting, costs = [point for point, (left, _) in counts.items() if left], dict[Point, Cost]()
+    for points in grouped(waiting, lambda point: (point.series, point.name)).values():
+        trial = partial(_measured, study, _stand_in(points[0]))
+        costs |= zip(points, _costs(points, trial), strict=True)
+    names = {p: describe({"baseline": p.baseline} | p.values) or "all runs" for p in counts}
+    for point in {p.reference_key: p for p in waiting if p.reference}.values():
+        assert point.reference
+        sizes = point.reference.size, max(point.reference.size // references.SMALLER, 2)
+        both = [replace(point, method=point.reference.replace(n=n), baseline=None) for n in sizes]
+        costs |= zip(both, _costs(both, _solved), strict=True)
+        counts |= dict.fromkeys(both, (1, 0))
+        names |= {each: f"reference, n = {each.method.n:,}" for each in both}
+    rows, totals = [], np.zeros(3)
+    for point, (left, stored) in counts.items():
+        cost = costs.get(point)
+        each = (float(cost.steps), cost.solving + cost.measuring) if cost else (0.0, 0.0)
+        rows.append([names[point], left, stored, point.method.iterations, *each])
+        totals += left * np.array([1, *each])
+    count, steps, seconds = totals.tolist()
+    note = f"{count:,.0f} runs to do: about {steps:.2g} steps and {number(seconds)} core seconds."
+    columns = ["settings", "runs to do", "stored", "K", "steps each", "core seconds each"]
+    return Sheet("Estimated cost", columns, rows, [note])
