@@ -2,6 +2,7 @@
 
 import math
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -11,7 +12,10 @@ import numpy as np
 
 from distampi import truth
 from distampi.ampi import solve
+from distampi.errors import AccuracyWarning
+from distampi.method import AMPI
 from distampi.runtime.clusters import Local
+from distampi.solution import Solution
 from distampi.study import references
 from distampi.study.measure import Bench, measure
 from distampi.study.plan import Point, Run, describe
@@ -22,6 +26,8 @@ from distampi.study.sheets import Sheet, number
 
 #: Trials grow by this factor from the first size, until one takes so many seconds.
 _FIRST, _GROWTH, _SECONDS = 2000, 4, 1.5
+#: Beyond them, time grows with the power of the work that the last two show, within these limits.
+_POWERS = 0.7, 1.0
 _ONE = Local(threads=1)
 
 
@@ -33,8 +39,13 @@ class Cost(NamedTuple):
     measuring: float = 0.0
 
 
+def _trial(point: Point, method: AMPI) -> Solution:
+    with warnings.catch_warnings(action="ignore", category=AccuracyWarning):
+        return solve(point.problem, method, cluster=_ONE, progress=False)
+
+
 def _solved(point: Point) -> Cost:
-    solution = solve(point.problem, point.method, cluster=_ONE, progress=False)
+    solution = _trial(point, point.method)
     return Cost(solution.simulator_steps, sum(solution.history["seconds"].to_pylist()))
 
 
@@ -58,7 +69,7 @@ def _work(point: Point) -> float:
 
 
 def _costs(points: list[Point], trial: Callable[[Point], Cost]) -> list[Cost]:
-    """For points that differ only in n. Beyond the trials, time grows as the work does."""
+    """For points that differ only in n."""
     sizes = [point.method.size for point in points]
     n, tried = min(*sizes, _FIRST), list[tuple[Point, Cost]]()
     trial(_smaller(points[0], n, points))  # it compiles the loops, or loads them
@@ -68,9 +79,10 @@ def _costs(points: list[Point], trial: Callable[[Point], Cost]) -> list[Cost]:
             break
         n = min(_GROWTH * n, max(sizes))
     works, seconds = np.transpose([(_work(point), cost.solving) for point, cost in tried])
+    power = np.clip(np.diff(np.log(seconds)) / np.diff(np.log(works)), *_POWERS)[-1:].sum()
     found = []
     for point in points:
-        method, times = point.method, max(_work(point) / works[-1], 1)
+        method, times = point.method, max(_work(point) / works[-1], 1) ** power
         near, cost = min(tried, key=lambda each: abs(math.log(each[0].method.size / method.size)))
         more = method.size / near.method.size
         if method.literal and not point.baseline:
@@ -85,7 +97,7 @@ def _stand_in(point: Point) -> Reference | None:
     if not point.reference:
         return None
     method = point.reference.replace(n=min(point.reference.size, _FIRST), iterations=2)
-    return Reference(solve(point.problem, method, cluster=_ONE, progress=False), truth.Error(0, 0))
+    return Reference(_trial(point, method), truth.Error(0, 0))
 
 
 def forecast(runs: list[Run], done: set[str], study: Study) -> Sheet:

@@ -5,6 +5,7 @@ import math
 import numbers
 import time
 import traceback
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from distampi import truth
 from distampi.ampi import solve
 from distampi.assessment.comparison import Estimate, compare
 from distampi.bellman.policy import Policy
-from distampi.errors import DistampiError, DivergenceError, SettingsError
+from distampi.errors import AccuracyWarning, DistampiError, DivergenceError, SettingsError
 from distampi.logs.log import read_transitions
 from distampi.logs.subsample import as_log, some_rows
 from distampi.logs.transitions import Transitions
@@ -93,7 +94,8 @@ def measure(bench: Bench, seed: int, mapped: bool, cluster: Cluster) -> Record:
             row = watch.baseline_row(answer, seconds, logged=isinstance(source, Transitions))
             return {"row": row, "iterations": [], "metrics": metrics_of(point, study, answer)}
         how = {"seed": seed, "cluster": cluster, "device": bench.device, "progress": False}
-        solution = solve(source, point.method, callback=watch, **how)  # type: ignore[arg-type]
+        with warnings.catch_warnings(action="ignore", category=AccuracyWarning):  # its row says so
+            solution = solve(source, point.method, callback=watch, **how)  # type: ignore[arg-type]
         record = {"row": watch.row(solution), "iterations": watch.rows * study.per_iteration}
         record["metrics"] = metrics_of(point, study, solution)
         if mapped:
@@ -222,6 +224,7 @@ class _Watch:
         point, history, settings = self._point, solution.history.to_pydict(), solution.settings
         kernel = Kernel.restored(settings["kernel"], point.method.kernel)
         return {
+            "reason": solution.facts().get("why"),
             **self.rows[-1],
             **self._judged(),
             **{f"{phase}_seconds": sum(history[f"{phase}_seconds"]) for phase in PHASES},

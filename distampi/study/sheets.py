@@ -24,7 +24,7 @@ def number(value: Any) -> str:
         return "–" if value is None else value
     if isinstance(value, int) or not value:
         return f"{value:,}".removesuffix(".0")
-    if 100 <= abs(value) < 1e7:
+    if 100 <= abs(value) < 1e10:
         return f"{float(f'{value:.3g}'):,.0f}"
     return f"{value:#.3g}" if math.isfinite(value) else str(value).replace("inf", "∞")
 

@@ -162,10 +162,16 @@ def means(results: Results) -> Sheet:
     return Sheet("Means over the seeds", columns, rows, notes)
 
 
+def _in_short(row: Row) -> str:
+    """A failed check's figures differ from run to run, and are left to the table of runs."""
+    checked = row["status"] in ("inaccurate", "time_limit")
+    return row["reason"].partition(":")[0] if checked else row["reason"] or "not run yet"
+
+
 def faults(results: Results) -> Sheet:
     named = labels(results)
     counts = Counter(
-        (named[row["series"]], row["n"], row["status"], row["reason"] or "not run yet")
+        (named[row["series"]], row["n"], row["status"], _in_short(row))
         for row in results.runs.to_pylist()
         if row["reason"] or row["status"] == "missing"
     )
