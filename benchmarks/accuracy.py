@@ -17,7 +17,7 @@ from harness import table
 from scipy.stats import gmean
 
 import distampi as da
-from distampi import truth
+from distampi.assessment import truth
 
 N, INSTANCES, DIMS = 30_000, 18, (1, 2, 4)
 

@@ -16,7 +16,7 @@ from harness import table
 from hosts import ADDRESS, Hosts, available
 
 import distampi as da
-from distampi.runtime.ray import crew
+from distampi.runtime.ray import workers as ray_workers
 from distampi.runtime.ray.connection import connected
 
 STEP = 150e-6
@@ -52,7 +52,7 @@ def measure(method, workers):
 
 def main(cpus=8, n=1_000_000):
     warnings.simplefilter("ignore")
-    crew.GRACE_SECONDS = 600.0  # on a few cores they start slowly, and all must take part
+    ray_workers.GRACE_SECONDS = 600.0  # on a few cores they start slowly, and all are needed
     (hosts := Hosts(available(), cpus)).start()
     workers = cpus * len(hosts.workers)
     literal = da.AMPI(

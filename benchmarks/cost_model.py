@@ -16,11 +16,11 @@ from ray import cloudpickle
 from ray.actor import ActorMethod
 
 import distampi as da
-from distampi.batch import Batch
+from distampi.core.batch import Batch
 from distampi.data.simulated import SLOW, Simulated, block_size
 from distampi.data.source import Fixed
 from distampi.runtime.pool import Pooled
-from distampi.runtime.ray import crew
+from distampi.runtime.ray import workers as ray_workers
 from distampi.runtime.ray.connection import connected
 from distampi.runtime.ray.pool import FAN_IN, HEAD_FAN_IN
 from distampi.runtime.starting import open_pool
@@ -98,8 +98,8 @@ def traffic(hosts, problem, q, workers, repeats=100):
             for _ in range(repeats):
                 samples.sum(empty, q)
             spent = (clocks() - before) / repeats
-        members = pool.crew.members
-        return len({member.badge.node for member in members}), len(members), *spent
+        members = pool.workers.members
+        return len({member.info.node for member in members}), len(members), *spent
 
 
 def measure(hosts, problem, method):
@@ -146,7 +146,7 @@ def project(c, passes):
 
 
 def main():
-    crew.GRACE_SECONDS = 600.0  # on a few cores they start slowly, and all must take part
+    ray_workers.GRACE_SECONDS = 600.0  # on a few cores they start slowly, and all are needed
     problem, method = setting(4, iterations=5)
     da.solve(problem, method.replace(n=20_000, iterations=2), cluster=da.Local())
     (hosts := Hosts(available(), HOST_CPUS)).start()

@@ -12,7 +12,7 @@ from exact import DEVELOPMENT, HELD_OUT
 from harness import table
 
 import distampi as da
-from distampi import truth
+from distampi.assessment import truth
 
 N, SEEDS = 30_000, 3
 SCALES, RIDGES = (0.15, 0.4, 1.0), (1e-8, 1e-7, 1e-6, 1e-5, 1e-4)

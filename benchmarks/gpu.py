@@ -17,7 +17,7 @@ import numpy as np
 from harness import table, test_states, timed, transitions
 
 import distampi as da
-from distampi.batch import Batch
+from distampi.core.batch import Batch
 from distampi.data.simulated import Simulated, block_size
 from distampi.data.source import Fixed
 from distampi.rkhs import devices, nystrom

@@ -16,9 +16,9 @@ from scipy import fft
 from scipy.sparse.linalg import LinearOperator, cg
 
 import distampi as da
-from distampi import machine
 from distampi.data.simulated import block_size
 from distampi.data.source import generator
+from distampi.system import machine
 from distampi.tuning import rules
 
 KERNEL = da.Matern(nu=2.5, lengthscale=0.4)

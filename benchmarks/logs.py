@@ -18,7 +18,7 @@ from harness import table, timed
 from scipy.signal import lfilter
 
 import distampi as da
-from distampi import truth
+from distampi.assessment import truth
 
 HILL, ROWS, LOGS = da.problems.CarOnHill(), 55_000, 10
 LARGE = da.problems.Manufactured(dim=2, gamma=0.9)

@@ -23,9 +23,9 @@ def restart_seconds(problem):
     """From an actor's death until its successor is ready, with nothing else to do."""
     with open_pool(CLUSTER, Simulated(problem)) as pool:
         started = time.perf_counter()
-        pool.crew.dismiss(pool.crew.members[0], "to time a restart")
-        while len(pool.crew.members) < 2:
-            pool.crew.tend(0.01)
+        pool.workers.dismiss(pool.workers.members[0], "to time a restart")
+        while len(pool.workers.members) < 2:
+            pool.workers.tend(0.01)
         return time.perf_counter() - started
 
 
@@ -36,7 +36,7 @@ def solve_with_loss(problem, method, passes):
     def hooked(pool, order, *rest):
         if getattr(order.draw, "iteration", None) == FATAL:
             if len(done) == passes:
-                os.kill(pool.crew.members[0].badge.pid, signal.SIGKILL)
+                os.kill(pool.workers.members[0].info.pid, signal.SIGKILL)
             done.append(order)
         return original(pool, order, *rest)
 

@@ -96,10 +96,10 @@ def actors(kills, rng):
     def kill(members):
         for member in members:
             with suppress(ProcessLookupError):
-                os.kill(member.badge.pid, signal.SIGKILL)
+                os.kill(member.info.pid, signal.SIGKILL)
 
     def perilous(pool, *arguments):
-        if (members := list(pool.crew.members)) and rng.random() < 0.1:
+        if (members := list(pool.workers.members)) and rng.random() < 0.1:
             victims = members if rng.random() < 0.1 else [rng.choice(members)]
             threading.Timer(rng.uniform(0.0, 0.02), kill, [victims]).start()
         return original(pool, *arguments)
@@ -168,9 +168,9 @@ def drivers(kills, rng):
 
 
 def wide(*_):
-    from distampi.runtime.ray import crew
+    from distampi.runtime.ray import workers as ray_workers
 
-    crew.GRACE_SECONDS = 600.0  # on a few cores they start slowly, and all must take part
+    ray_workers.GRACE_SECONDS = 600.0  # on a few cores they start slowly, and all are needed
     method = METHODS["mirror descent"].replace(n=2**21, iterations=3)
     with nodes(4, 8):
         solution = da.solve(PROBLEM, method, cluster=da.Ray(workers=32, wait=600))

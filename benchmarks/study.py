@@ -15,8 +15,8 @@ from pathlib import Path
 from harness import table, timed
 
 import distampi as da
-from distampi import machine
 from distampi.runtime.ray.connection import connected
+from distampi.system import machine
 
 QUICK = Path(__file__).parents[1] / "configs" / "studies" / "quick.toml"
 PROBLEM = da.problems.Manufactured(dim=1, smoothness=2.0, gamma=0.5, actions=2)

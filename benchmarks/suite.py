@@ -24,7 +24,7 @@ from harness import table, timed
 from logs import columns
 
 import distampi as da
-from distampi import machine
+from distampi.system import machine
 
 ROWS, ONE = 20_000, da.Local(threads=1)
 #: For each rule, what to patch under distampi.schemes to do without it.
@@ -47,7 +47,7 @@ LOG_RULES = {
     "nothing": {},
     "keeping to common actions": {"schemes.base.Run.common": None},
     "admitting rare actions": {"schemes.admission.SURE": np.inf},
-    "cuts by neighbours": {"logs.evidence._patchy": lambda *_: False},
+    "cuts by neighbours": {"logs.support._patchy": lambda *_: False},
 }
 
 

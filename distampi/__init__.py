@@ -12,7 +12,7 @@ def __getattr__(name: str) -> Any:
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version(__name__)
     if name == "load":  # a process that only predicts has no need of the solver
-        return importlib.import_module("distampi.loading").load
+        return importlib.import_module("distampi.solutions.loading").load
     if not name.startswith("_") or name == "__all__":
         if name != "__all__" and importlib.util.find_spec(f"{__name__}.{name}"):
             return importlib.import_module(f"{__name__}.{name}")

@@ -1,13 +1,12 @@
 """The public names. `import distampi as da` gives each of them."""
 
 from distampi import baselines, problems
-from distampi.ampi import solve
 from distampi.assessment.comparison import Comparison, compare
+from distampi.assessment.games import exploitability
 from distampi.assessment.simulation import simulate
 from distampi.assessment.value import PolicyValue, evaluate_policy
 from distampi.bellman.backups import KL, Backup, Entropy, Given, Greedy, Minimax, MirrorDescent
-from distampi.diagnostics import Diagnosis, diagnose
-from distampi.errors import (
+from distampi.core.errors import (
     AccuracyWarning,
     ClusterError,
     DistampiError,
@@ -18,9 +17,9 @@ from distampi.errors import (
     StorageError,
     TooLargeError,
 )
+from distampi.core.spaces import Box, Discrete, Domain, Hybrid, Joint
+from distampi.diagnostics import Diagnosis, diagnose
 from distampi.evaluation import BRM, LSTD, Falkon, Rollout
-from distampi.games import exploitability
-from distampi.loading import load
 from distampi.logs import Transitions, read_transitions
 from distampi.logs.coverage import coverage
 from distampi.method import AMPI, PaperRidge
@@ -33,8 +32,9 @@ from distampi.rkhs.grid import Grid
 from distampi.rkhs.kernels import Gaussian, Kernel, Matern
 from distampi.rkhs.nystrom import Nystrom
 from distampi.runtime.clusters import Local, Ray
-from distampi.solution import Solution
-from distampi.spaces import Box, Discrete, Domain, Hybrid, Joint
+from distampi.solutions.loading import load
+from distampi.solutions.solution import Solution
+from distampi.solver.ampi import solve
 from distampi.study.complexity import steps_needed
 from distampi.study.findings import study_figures, study_tables
 from distampi.study.rates import fit_rates

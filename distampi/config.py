@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt
 
+from distampi.core.errors import SettingsError
+from distampi.core.spec import Spec, resolve
 from distampi.data.folder import Location
-from distampi.errors import SettingsError
-from distampi.loading import load
 from distampi.logs import Log, Transitions
 from distampi.method import AMPI
 from distampi.problems import (
@@ -34,8 +34,8 @@ from distampi.problems import (
 )
 from distampi.rkhs.devices import Device, named
 from distampi.runtime.clusters import Cluster, Ray
-from distampi.solution import Solution
-from distampi.spec import Spec, resolve
+from distampi.solutions.loading import load
+from distampi.solutions.solution import Solution
 
 
 def is_factory(given: Any) -> bool:

@@ -6,14 +6,14 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, PositiveFloat, SerializeAsAny, model_validator
 
 from distampi.bellman.backups import Backup, Greedy, Minimax
-from distampi.errors import SettingsError
+from distampi.core.errors import SettingsError
+from distampi.core.spaces import MOST_ACTION_AXES, Box, Domain, Joint
+from distampi.core.spec import FROM_NUMPY, Function, Spec
 from distampi.evaluation import Evaluation, Rollout
 from distampi.evaluation.falkon import Falkon
 from distampi.rkhs.grid import Grid
 from distampi.rkhs.kernels import Kernel, needs_grid
 from distampi.rkhs.nystrom import Nystrom
-from distampi.spaces import MOST_ACTION_AXES, Box, Domain, Joint
-from distampi.spec import FROM_NUMPY, Function, Spec
 
 MOST_ACTIONS, MOST_CHOICES = 4096, 32
 #: The budget of a run that has neither `n` nor `seconds`.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from distampi.batch import Batch
+from distampi.core.batch import Batch
 
 
 def independent(n, seed=0):

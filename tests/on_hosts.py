@@ -23,9 +23,9 @@ def large_nodes():
     """Each has one actor for its five workers. One loses a process, and its blocks are rebuilt."""
     import ray
 
-    from distampi.runtime.ray import crew
+    from distampi.runtime.ray import workers
 
-    crew.GRACE_SECONDS = 600.0
+    workers.GRACE_SECONDS = 600.0
     Hosts(2, 5).start()
     ray.init(ADDRESS)
     problem, actors = Trapped(HOME), []

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import distampi as da
-from distampi.batch import Batch
+from distampi.core.batch import Batch
 from distampi.data.simulated import Simulated
 from distampi.data.source import Fixed
 from distampi.rkhs import devices

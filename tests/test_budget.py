@@ -10,8 +10,10 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import distampi as da
-from distampi import ampi, budget, progress
 from distampi.schemes import base
+from distampi.solver import ampi
+from distampi.system import budget
+from distampi.text import progress
 from toys import LINE, literal, log_of, solve
 
 CLOCK = SimpleNamespace(now=0.0)

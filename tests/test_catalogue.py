@@ -8,7 +8,7 @@ from scipy.special import logsumexp
 
 import distampi as da
 import reference
-from distampi import truth
+from distampi.assessment import truth
 from distampi.problems import Growth, Inventory, Manufactured, Pursuit, Replacement
 from distampi.problems.protocol import Simulator
 from toys import EVALUATIONS, literal, probes, solve

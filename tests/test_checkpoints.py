@@ -199,7 +199,8 @@ def test_a_frozen_run_that_was_replaced_writes_nothing_more(tmp_path, monkeypatc
     assert contents(tmp_path) == finished
 
 
-def test_of_runs_that_start_together_at_most_one_holds_the_folder(tmp_path):
+@pytest.mark.parametrize("_", range(5))
+def test_of_runs_that_start_together_exactly_one_holds_the_folder(tmp_path, _):
     start, end, holders = threading.Barrier(8), threading.Barrier(8), []
 
     def contend():
@@ -216,7 +217,7 @@ def test_of_runs_that_start_together_at_most_one_holds_the_folder(tmp_path):
         thread.start()
     for thread in threads:
         thread.join()
-    assert len(holders) <= 1
+    assert len(holders) == 1
     assert not os.listdir(tmp_path / "alive")
 
 

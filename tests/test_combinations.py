@@ -6,7 +6,7 @@ import itertools
 import pytest
 
 import distampi as da
-from distampi import truth
+from distampi.assessment import truth
 from distampi.problems import Manufactured
 from toys import ROOT, literal, solve
 

@@ -7,7 +7,7 @@ from scipy import stats
 from scipy.special import i0e
 
 import distampi as da
-from distampi import truth
+from distampi.assessment import truth
 from distampi.problems import Growth, Manufactured
 from toys import LINE, UNIT, literal, solve
 

@@ -15,13 +15,13 @@ from typer.testing import CliRunner
 import distampi as da
 import toys
 from distampi import cli
+from distampi.cuda import tiles
 from distampi.data.simulated import Simulated
 from distampi.rkhs import devices
-from distampi.rkhs.cuda import tiles
 from distampi.runtime.ray.jobs import entrypoint
 from distampi.runtime.starting import open_pool
 from faults import started
-from test_cuda_device import PROBLEM, SIMULATED, has_gpu, small
+from test_cuda_device import PROBLEM, SIMULATED, Own, has_gpu, small
 
 HERE = Path(__file__).parent
 KERNELS = tiles.forward, tiles.adjoint, tiles.matrix
@@ -53,6 +53,7 @@ BUILDS = [
     )
 ]
 BUILDS += [(tiles.forward, tiles.Tile.of(FORMULAS[2], "float32", 8, 1))]
+BUILDS += [(tiles.forward, tiles.Tile.of(Own().formula, t, 3, 1)) for t in ("float32", "float64")]
 BUILDS += [(tiles.adjoint, tiles.Tile.of(FORMULAS[3], "float32", 8, 8))]
 
 
@@ -72,7 +73,8 @@ def test_every_kernel_compiles_to_lean_ptx(kernel, tile, cc):
         innermost = re.findall(r"(\$L__\w+):([^$]*)bra\s+\1;", ptx)
         loops = [body for _, body in innermost if "ex2.approx.ftz.f32" in body]
         assert loops
-        assert not re.search(r"f64|atom|\.global|div\.|st\.", "".join(loops))
+        assert tile.dim < 3 or "ld.shared.v4" in "".join(loops)
+        assert not re.search(r"f64|atom|\.global|div\.(?!approx)|st\.", "".join(loops))
 
 
 def test_a_tile_shrinks_to_fit_in_shared_memory_or_is_refused():

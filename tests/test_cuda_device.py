@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import distampi as da
-from distampi.batch import Batch
+from distampi.core.batch import Batch
 from distampi.data.simulated import Simulated
 from distampi.data.source import Fixed
 from distampi.rkhs import devices, nystrom
@@ -70,12 +70,19 @@ def gpu():
 @pytest.fixture
 def whole_blocks(gpu, monkeypatch):
     """Have the simulator run as many threads in a block as a GPU does."""
-    from distampi.rkhs.cuda.tiles import THREADS
+    from distampi.cuda.tiles import THREADS
 
     monkeypatch.setattr(gpu._runtime, "threads", THREADS)
 
 
-@pytest.mark.parametrize("kernel", KERNELS, ids=str)
+class Own(da.Kernel):
+    """It has each operation that the package's own kernels lack."""
+
+    def profile(self, square):
+        return np.maximum(1 / (1 + square), 1e-3) * (1 + square) ** -0.7
+
+
+@pytest.mark.parametrize("kernel", [*KERNELS, Own(lengthscale=0.4)], ids=str)
 @pytest.mark.parametrize("precision", TOLERANCE)
 def test_every_profile_is_the_cpus(kernel, precision):
     rng = np.random.default_rng(0)
@@ -177,13 +184,13 @@ def test_batches_stay_on_the_gpu_or_stream(
             samples.sum(nystrom._residual_sums, q, True)
         uploads.clear()
         found = samples.sum(nystrom._residual_sums, q, True)
-    assert len(uploads) == 2 + uploads_again  # the centres and the weights always go
+    assert len(uploads) == 3 + uploads_again  # the centres, the weights and the merged pieces go
     for part, expected in zip(found, nystrom._residual_sums([batch], q, True), strict=True):
         assert_allclose(part, expected, rtol=1e-11)
 
 
 def test_a_gpu_that_disagrees_with_the_cpu_is_refused(monkeypatch):
-    from distampi.rkhs.cuda import gpu, products
+    from distampi.cuda import gpu, products
 
     sums = products.GpuSweep.sums
     monkeypatch.setattr(products.GpuSweep, "sums", lambda self: sums(self) * 1.001)
@@ -230,6 +237,21 @@ VARIANTS = [
     (da.problems.Inventory(), {}),
     (da.problems.Growth(), {}),
 ]
+
+
+def test_hints_and_a_kernel_of_ones_own_give_the_cpus_answer(few_probes):
+    class Hinted(type(PROBLEM)):
+        def known_reward(self, states, actions):
+            return -30.0 * actions
+
+        def afterstate(self, states, actions):
+            return states * (actions == 0)[:, None]
+
+    method = small(kernel=Own(lengthscale=0.4))
+    found, expected = (
+        da.solve(Hinted(), method, cluster=da.Local(), device=device) for device in ("cuda", "cpu")
+    )
+    assert_close(found.q([1.0, 7.0]), expected.q([1.0, 7.0]), 1e-4)
 
 
 @slow

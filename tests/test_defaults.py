@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import distampi as da
-from distampi import truth
+from distampi.assessment import truth
 from distampi.cli.display import as_config
 from distampi.problems import Growth, Inventory, Manufactured
 from toys import LINE, iterates, solve

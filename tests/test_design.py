@@ -5,8 +5,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import distampi as da
-from distampi.batch import Batch
 from distampi.bellman.rollouts import with_targets
+from distampi.core.batch import Batch
 from distampi.data.design import Design
 from distampi.data.episodes import listed
 from distampi.data.simulated import Simulated

@@ -7,7 +7,7 @@ import pytest
 from specialists import options
 
 import distampi as da
-from distampi import truth
+from distampi.assessment import truth
 from distampi.problems import Inventory, LostSales, Manufactured, Put, Replacement
 from toys import UNIT, Bandit, solve
 

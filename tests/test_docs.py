@@ -7,8 +7,8 @@ from importlib import import_module
 import pytest
 
 import distampi as da
-from distampi import history
 from distampi.config import Config
+from distampi.core import history
 from toys import ROOT, python_blocks
 
 REFERENCE = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")

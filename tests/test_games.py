@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import distampi as da
 import reference
-from distampi import truth
+from distampi.assessment import truth
 from distampi.bellman import matrix_games
 from distampi.bellman.matrix_games import solve_games
 from toys import LINE, UNIT, Bandit, flat, literal, solve

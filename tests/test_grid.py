@@ -7,7 +7,7 @@ from scipy.spatial.distance import cdist
 from sklearn.gaussian_process import kernels
 
 import distampi as da
-from distampi import truth
+from distampi.assessment import truth
 from distampi.problems.protocol import Simulator
 from distampi.rkhs.spline_loops import FIRST, SECOND
 from distampi.rkhs.splines import SplineFeatures

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import distampi as da
-from distampi import truth
+from distampi.assessment import truth
 from distampi.problems import CarOnHill, Manufactured
 from toys import LINE, UNIT, Bandit, Hills, columns_of, log_of, probes, python_blocks, solve
 

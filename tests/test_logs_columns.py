@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from distampi.errors import LogError
+from distampi.core.errors import LogError
 from distampi.logs import parts, read_transitions
 from logged import FEW, ROWS, assert_same, joined, without
 

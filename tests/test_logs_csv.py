@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from distampi.errors import LogError
+from distampi.core.errors import LogError
 from distampi.logs import read_transitions
 from logged import assert_same, joined
 

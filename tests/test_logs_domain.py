@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import distampi as da
-from distampi.errors import LogError, SettingsError
+from distampi.core.errors import LogError, SettingsError
 from distampi.logs import read_transitions
 from logged import FEW, joined, without
 

@@ -8,7 +8,7 @@ import pytest
 from pyarrow import csv, parquet
 
 import distampi as da
-from distampi.errors import LogError
+from distampi.core.errors import LogError
 from distampi.logs import parts, read_transitions, scan
 from logged import assert_same, joined, without
 

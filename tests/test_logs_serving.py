@@ -12,7 +12,7 @@ import pytest
 from pyarrow import csv, feather, parquet
 
 import distampi as da
-from distampi.errors import LogError, StorageError
+from distampi.core.errors import LogError, StorageError
 from distampi.logs import parts, read_transitions, scan, streaming, survey
 from logged import FEW, ROWS, assert_same, independent, joined
 

@@ -1,4 +1,4 @@
-"""Solving from logged transitions, and choosing only what they hold evidence about."""
+"""Solving from logged transitions, and choosing only what they support."""
 
 import json
 
@@ -10,7 +10,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from typer.testing import CliRunner
 
 import distampi as da
-from distampi import cli, truth
+from distampi import cli
+from distampi.assessment import truth
 from distampi.logs.source import Logged
 from distampi.logs.survey import SAMPLE
 from distampi.problems import CarOnHill, Manufactured
@@ -216,7 +217,7 @@ def test_heavy_tails_that_are_not_rescaled_are_pointed_out():
 @pytest.mark.parametrize(
     ("allowed", "played"),
     [([True, False, True], 0), ([False, False, True], 2)],
-    ids=["with evidence", "without"],
+    ids=["with support", "without"],
 )
 def test_a_logs_solution_plays_only_what_a_simulator_allows(allowed, played, tmp_path):
     class Masked(Bandit):
@@ -273,7 +274,7 @@ def test_coverage_shows_next_states_beyond_the_log():
     assert found.next_states == pytest.approx(0.53, abs=0.05)
 
 
-def test_a_saved_policy_keeps_to_the_evidence_without_the_log(tmp_path):
+def test_a_saved_policy_keeps_to_the_support_without_the_log(tmp_path):
     log = patchy(PATTERNS["slant"])
     solution, states = solve(log, literal(40, n=log.n, iterations=2)), probes(log, 500)
     solution.save(tmp_path)
@@ -316,7 +317,7 @@ def test_the_command_line_solves_and_evaluates_a_log(tmp_path):
         '[method]\nn = 3000\n[cluster]\nkind = "local"\n'
     )
     solved = CliRunner().invoke(cli.app, ["solve", str(config), "--out", out])
-    assert "action 'go'  has evidence near 5" in solved.stdout
+    assert "action 'go'  has support near 5" in solved.stdout
     lines = CliRunner().invoke(cli.app, ["evaluate", str(config), out]).stdout.splitlines()
     assert float(lines[0].split()[1]) == pytest.approx((0.5 - 1 - 10 / 3) / 0.3, abs=0.6)
 

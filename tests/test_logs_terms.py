@@ -102,7 +102,7 @@ def test_a_logged_value_comes_back_to_a_function_exactly():
     assert_array_equal(scale.inverse(scale(sizes)), sizes)
 
 
-def test_the_evidence_and_a_simulator_take_the_users_units():
+def test_the_support_and_a_simulator_take_the_users_units():
     through, rows = MAPS["decades"], pump()
     rows = rows[(rows.action == "off") | (rows.level > 0.3)]
     solution = solve(log := read(rows, through=through), METHOD)

@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from distampi import compiling, machine
+from distampi.system import compiling, machine
 from faults import running
 
 MIB = 2**20

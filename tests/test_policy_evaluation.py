@@ -74,10 +74,10 @@ def test_a_solution_with_continuous_actions_is_a_policy():
 
 
 @pytest.mark.filterwarnings("ignore:.*too few rows")
-def test_choices_without_evidence_widen_the_interval():
+def test_choices_without_support_widen_the_interval():
     bandit = Bandit([1, 3, 2])
     log = log_of(bandit, 2000, lambda states, rng: rng.integers(2, size=len(states)))
-    with pytest.warns(UserWarning, match="no evidence about 20%"):
+    with pytest.warns(UserWarning, match="no support for 20%"):
         found = evaluate(log, lambda states: np.tile([0.4, 0.4, 0.2], (len(states), 1)))
     assert found.coverage == pytest.approx(0.8, abs=1e-3)
     # The untried action may lead to the worst value, 2, or the best, 6: V = 0.8·(2 + V/2) + 0.2·it.

@@ -7,7 +7,7 @@ from scipy.special import entr, softmax
 
 import distampi as da
 import reference
-from distampi import truth
+from distampi.assessment import truth
 from toys import LINE, UNIT, Bandit, Drift, iterates, kept, literal, probes, solve
 
 both = pytest.mark.parametrize("evaluation", [da.LSTD(), da.BRM()], ids=str)

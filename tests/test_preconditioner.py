@@ -5,7 +5,7 @@ import pytest
 
 import distampi as da
 import reference
-from distampi.batch import Batch
+from distampi.core.batch import Batch
 from distampi.data.simulated import Simulated
 from distampi.data.source import Fixed
 from distampi.rkhs.actions import ActionKernel, OneHot

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import distampi as da
-from distampi.batch import Batch
+from distampi.core.batch import Batch
 from distampi.data.simulated import Simulated
 from distampi.data.source import Fixed
 from distampi.runtime.pool import Pooled
@@ -64,7 +64,7 @@ def test_any_number_of_workers_draws_the_same_samples(ray_cluster, tmp_path):
 
 def test_no_cluster_means_the_one_that_the_process_is_in(ray_cluster):
     with pool_of(None) as pool:
-        pids = [member.badge.pid for member in pool.crew.members]
+        pids = [member.info.pid for member in pool.workers.members]
     assert pids
     assert os.getpid() not in pids
     eventually(lambda: all(map(gone, pids)))
@@ -75,10 +75,10 @@ def test_pools_may_share_actors_and_replace_one_that_died_between_them(ray_clust
     with same_workers():
         da.solve(da.problems.Replacement(price=5.0), METHOD, cluster=cluster)
         with pool_of(cluster) as pool:
-            dead, kept = (member.badge.pid for member in pool.crew.members)
+            dead, kept = (member.info.pid for member in pool.workers.members)
         os.kill(dead, signal.SIGKILL)
         assert_calm(da.solve(da.problems.Replacement(), METHOD, cluster=cluster))
-        pids = [member.badge.pid for member in pool.crew.members]
+        pids = [member.info.pid for member in pool.workers.members]
         assert kept in pids
         assert dead not in pids
     eventually(lambda: all(map(gone, pids)))
@@ -113,11 +113,11 @@ def test_a_users_exception_arrives_with_its_traceback_and_is_not_retried(ray_clu
 
 
 def test_a_kill_by_rays_memory_monitor_counts_as_a_lost_worker(monkeypatch):
-    from distampi.runtime.ray import crew
+    from distampi.runtime.ray import workers
 
-    error = crew.ray.exceptions.OutOfMemoryError("the node is running low on memory")
-    monkeypatch.setattr(crew.ray, "get", Mock(side_effect=error))
-    assert crew.outcome("a call") is error
+    error = workers.ray.exceptions.OutOfMemoryError("the node is running low on memory")
+    monkeypatch.setattr(workers.ray, "get", Mock(side_effect=error))
+    assert workers.outcome("a call") is error
 
 
 SIMULATOR = """
@@ -217,22 +217,22 @@ def test_ctrl_c_leaves_no_actor_behind(ray_cluster, tmp_path):
 
 
 def test_a_tree_adds_the_totals_and_outlives_losses(ray_cluster, monkeypatch):
-    from distampi.runtime.ray import crew, schedule
     from distampi.runtime.ray import pool as module
+    from distampi.runtime.ray import schedule, workers
 
     monkeypatch.setattr(module, "FAN_IN", 2)
     monkeypatch.setattr(module, "HEAD_FAN_IN", 1)
-    monkeypatch.setattr(schedule, "STRIKES", 2)
-    monkeypatch.setattr(crew, "GRACE_SECONDS", 120.0)
+    monkeypatch.setattr(schedule, "RETRIES", 2)
+    monkeypatch.setattr(workers, "GRACE_SECONDS", 120.0)
     # Four actors on the two CPUs.
-    monkeypatch.setattr(crew.Crew, "_room", lambda *_, **__: 4)
+    monkeypatch.setattr(workers.Workers, "_room", lambda *_, **__: 4)
     remote = ray_cluster.remote
-    monkeypatch.setattr(crew.ray, "remote", lambda actor: _WithoutCpus(remote(actor)))
+    monkeypatch.setattr(workers.ray, "remote", lambda actor: _WithoutCpus(remote(actor)))
     with pool_of(da.Ray()) as pool:
         samples, large = Pooled(pool, NUMBERED, keep=True), 50_000
         once = np.arange(large) < BLOCKS
         np.testing.assert_array_equal(samples.sum(census, large), once)
-        assert all(member.holds for member in pool.crew.members)
+        assert all(member.holds for member in pool.workers.members)
         assert pool.received == 1
 
         # The actor at the root dies after every total was reported, and before they are added.
@@ -240,7 +240,7 @@ def test_a_tree_adds_the_totals_and_outlives_losses(ray_cluster, monkeypatch):
 
         def late_loss(totals):
             if not doomed:
-                doomed.append(totals[0][0].badge.pid)
+                doomed.append(totals[0][0].info.pid)
                 os.kill(doomed[0], signal.SIGKILL)
             return reduce(totals)
 
@@ -249,10 +249,10 @@ def test_a_tree_adds_the_totals_and_outlives_losses(ray_cluster, monkeypatch):
         assert (pool.recoveries, pool.received) == (1, 2)
 
         # Idle actors that died together must not get one block blamed for them all.
-        monkeypatch.setattr(pool.crew, "_room", lambda: 1)
-        eventually(lambda: pool.crew.tend() or len(pool.crew.members) == 4)
-        for member in pool.crew.members:
-            os.kill(member.badge.pid, signal.SIGKILL)
+        monkeypatch.setattr(pool.workers, "_room", lambda: 1)
+        eventually(lambda: pool.workers.tend() or len(pool.workers.members) == 4)
+        for member in pool.workers.members:
+            os.kill(member.info.pid, signal.SIGKILL)
         one = Fixed(Batch(np.zeros((1, 1), int), np.zeros(1)))
         assert Pooled(pool, one).sum(census).sum() == 1
         assert pool.recoveries == 5
@@ -267,16 +267,16 @@ class _WithoutCpus:
 
 
 def test_each_node_adds_its_own_totals_first():
-    from distampi.runtime.ray.actor import Badge
-    from distampi.runtime.ray.crew import Member
+    from distampi.runtime.ray.actor import WorkerInfo
     from distampi.runtime.ray.pool import FAN_IN, HEAD_FAN_IN, _groups
+    from distampi.runtime.ray.workers import Member
 
-    totals = [(Member(None, Badge(f"node {i % 100}", i, 0, 0)), 1) for i in range(3200)]
+    totals = [(Member(None, WorkerInfo(f"node {i % 100}", i, 0, 0)), 1) for i in range(3200)]
     crossings = 0
     while len(totals) > HEAD_FAN_IN:
         groups = _groups(totals)
         assert max(map(len, groups)) <= FAN_IN
-        crossings += sum(m.badge.node != g[0][0].badge.node for g in groups for m, _ in g)
+        crossings += sum(m.info.node != g[0][0].info.node for g in groups for m, _ in g)
         totals = [(group[0][0], sum(total for _, total in group)) for group in groups]
     assert sum(total for _, total in totals) == 3200
     assert crossings + len(totals) == 100  # one total leaves each node

@@ -66,7 +66,7 @@ def mid_fit(nodes, monkeypatch):
 
         monkeypatch.setattr(RayPool, "sum", hooked)
 
-    monkeypatch.setattr("distampi.runtime.ray.crew.GRACE_SECONDS", 120.0)  # start with them all
+    monkeypatch.setattr("distampi.runtime.ray.workers.GRACE_SECONDS", 120.0)  # start with them all
     return arrange
 
 
@@ -75,7 +75,7 @@ def recoveries(solution):
 
 
 def busiest(pool):
-    return max(pool.crew.members, key=lambda member: sum(map(len, member.holds)))
+    return max(pool.workers.members, key=lambda member: sum(map(len, member.holds)))
 
 
 def test_an_actor_killed_while_it_simulates(nodes, tmp_path):
@@ -88,7 +88,7 @@ def test_an_actor_killed_while_it_simulates(nodes, tmp_path):
 def test_an_actor_killed_mid_fit_leaves_no_spill_files(mid_fit, tmp_path):
     def kill(pool):
         assert list(tmp_path.rglob("*.arrow"))
-        os.kill(busiest(pool).badge.pid, signal.SIGKILL)
+        os.kill(busiest(pool).info.pid, signal.SIGKILL)
 
     mid_fit(kill)
     cluster = da.Ray(memory=1e-9, spill=str(tmp_path))
@@ -106,16 +106,16 @@ def test_an_actor_killed_during_the_grids_one_pass(nodes, tmp_path):
 
 
 def test_every_actor_killed_at_once(mid_fit):
-    mid_fit(lambda pool: [os.kill(m.badge.pid, signal.SIGKILL) for m in pool.crew.members])
+    mid_fit(lambda pool: [os.kill(m.info.pid, signal.SIGKILL) for m in pool.workers.members])
     solution = da.solve(da.problems.Replacement(), METHOD)
     assert recoveries(solution) == [0, 2, 0]
     assert_calm(solution)
 
 
 def test_an_actor_frozen_and_thawed(nodes, tmp_path, monkeypatch):
-    from distampi.runtime.ray import crew, schedule
+    from distampi.runtime.ray import schedule, workers
 
-    problem, dismiss, reasons = Trapped(tmp_path), crew.Crew.dismiss, []
+    problem, dismiss, reasons = Trapped(tmp_path), workers.Workers.dismiss, []
 
     def freeze():  # the limits shrink only now, when the workers have loaded their loops
         monkeypatch.setattr(schedule, "OVERDUE_SECONDS", 5.0)
@@ -124,15 +124,15 @@ def test_an_actor_frozen_and_thawed(nodes, tmp_path, monkeypatch):
 
     def thaw(self, member, reason):
         """It wakes just as it is given up, and finishes the block that is being redone."""
-        if member.badge.pid == problem.victim():
+        if member.info.pid == problem.victim():
             monkeypatch.setattr(schedule, "OVERDUE_SECONDS", 60.0)
             reasons.append(reason)
-            os.kill(member.badge.pid, signal.SIGCONT)
-            crew.outcome(member.handle.ping.remote())
+            os.kill(member.info.pid, signal.SIGCONT)
+            workers.outcome(member.handle.ping.remote())
         dismiss(self, member, reason)
 
-    monkeypatch.setattr(crew, "GRACE_SECONDS", 120.0)
-    monkeypatch.setattr(crew.Crew, "dismiss", thaw)
+    monkeypatch.setattr(workers, "GRACE_SECONDS", 120.0)
+    monkeypatch.setattr(workers.Workers, "dismiss", thaw)
     solution = da.solve(problem, METHOD, callback=after(1, freeze))
     assert reasons == ["it stopped answering"]
     assert_calm(solution)
@@ -142,7 +142,7 @@ def test_an_actor_frozen_and_thawed(nodes, tmp_path, monkeypatch):
 def test_a_straggler_is_relieved_and_taken_back_without_counting_twice(
     nodes, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("distampi.runtime.ray.crew.GRACE_SECONDS", 120.0)
+    monkeypatch.setattr("distampi.runtime.ray.workers.GRACE_SECONDS", 120.0)
     problem, method = Trapped(tmp_path), METHOD.replace(iterations=30)
 
     def meddle(solution):
@@ -161,20 +161,20 @@ def test_a_node_removed_and_another_joining(nodes, mid_fit):
     seen = []
 
     def remove(pool):
-        (node,) = [n for n in nodes.worker_nodes if n.node_id == busiest(pool).badge.node]
+        (node,) = [n for n in nodes.worker_nodes if n.node_id == busiest(pool).info.node]
         nodes.remove_node(node, allow_graceful=False)
         seen.append(pool)
 
     def report(solution):
         if solution.history.num_rows == 2:
             seen.append(started(nodes.add_node).node_id)
-            eventually(lambda: seen[0].crew.tend() or len(seen[0].crew.members) == 2)
+            eventually(lambda: seen[0].workers.tend() or len(seen[0].workers.members) == 2)
 
     mid_fit(remove)
     solution = da.solve(da.problems.Replacement(), MIRROR, callback=report)
     pool, newcomer = seen
     assert recoveries(solution) == [0, 1, 0]
-    assert any(member.holds for member in pool.crew.members if member.badge.node == newcomer)
+    assert any(member.holds for member in pool.workers.members if member.info.node == newcomer)
     assert_calm(solution, MIRROR)
 
 
@@ -225,7 +225,7 @@ class Poisoned(Trapped):
 
 
 def test_a_block_that_keeps_killing_workers_is_named(nodes, tmp_path, monkeypatch):
-    monkeypatch.setattr("distampi.runtime.ray.schedule.STRIKES", 2)
+    monkeypatch.setattr("distampi.runtime.ray.schedule.RETRIES", 2)
     with pytest.raises(da.ClusterError, match=r"lost on block 5 of iteration 2 \(seed 0\)"):
         da.solve(Poisoned(tmp_path), METHOD, out=tmp_path / "run")
     assert da.load(tmp_path / "run").history.num_rows == 1

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import distampi as da
-from distampi.batch import Batch
+from distampi.core.batch import Batch
 from distampi.data.design import Design, along
 from distampi.data.simulated import Simulated
 from distampi.sampling.generator import RowGenerator

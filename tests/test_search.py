@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import distampi as da
-from distampi.batch import Batch
+from distampi.core.batch import Batch
 from distampi.tuning.search import _BLIND, Search
 
 DOMAIN = da.Domain(states=da.Box([0, 0], [1, 1]), actions=da.Discrete(2), gamma=0.5)

@@ -11,8 +11,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import distampi as da
-from distampi.compiling import FLOAT, compiled
 from distampi.problems import Inventory, Manufactured, Pursuit
+from distampi.system.compiling import FLOAT, compiled
 from toys import KERNELS, ROOT, Drift, literal, probes, python_blocks, solve
 
 
@@ -218,6 +218,6 @@ def test_one_state_gets_the_action_that_it_gets_in_a_batch(backup):
 
 def test_loops_compile_and_say_so_where_nothing_can_be_cached(monkeypatch, caplog):
     monkeypatch.setattr("numba.core.caching.CacheImpl._locator_classes", [])
-    monkeypatch.setattr("distampi.compiling._Announcer.said", False)
+    monkeypatch.setattr("distampi.system.compiling._Announcer.said", False)
     assert compiled(FLOAT)(lambda x: 2 * x)(3.0) == 6
     assert "compiling" in caplog.text

@@ -5,7 +5,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import distampi as da
-from distampi import history, truth
+from distampi.assessment import truth
+from distampi.core import history
 from toys import EVALUATIONS, LINE, UNIT, Bandit, Drift, flat, literal, probes, solve
 
 every_evaluation = pytest.mark.parametrize("evaluation", EVALUATIONS, ids=str)

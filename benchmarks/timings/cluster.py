@@ -17,7 +17,7 @@ import psutil
 from harness import timed
 
 import distampi as da
-from distampi import machine
+from distampi.system import machine
 from timings.commands import ROOT, distampi, solve_here
 from timings.inputs import PROBLEM, config, literal, solve
 from timings.measuring import Cost, call, fresh, growth_table

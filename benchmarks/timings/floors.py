@@ -7,9 +7,9 @@ from functools import cache
 import numpy as np
 from scipy import linalg
 
-from distampi import machine
 from distampi.problems.protocol import Simulator
 from distampi.rkhs.features import KernelFeatures
+from distampi.system import machine
 from timings.inputs import SEED, states
 from timings.measuring import seconds
 

@@ -7,7 +7,7 @@ import numpy as np
 from harness import table, timed
 
 import distampi as da
-from distampi import machine
+from distampi.system import machine
 from timings.inputs import PROBLEM, literal, solve, states
 from timings.measuring import call, figure, growth_table, seconds
 

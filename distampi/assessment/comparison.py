@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from distampi import showing
 from distampi.assessment.players import play, playable, playing, require_count
+from distampi.core.errors import SettingsError
+from distampi.core.spaces import Array
+from distampi.core.spec import suggest
 from distampi.data.simulated import Simulated
-from distampi.errors import SettingsError
 from distampi.runtime.clusters import Local, Ray
-from distampi.spaces import Array
-from distampi.spec import suggest
+from distampi.text import showing
 
 _PERCENTS = (5, 25, 50, 75, 95)
 

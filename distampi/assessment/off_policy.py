@@ -12,19 +12,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.spatial import KDTree
 
-from distampi.ampi import solve
 from distampi.assessment.players import as_function
-from distampi.batch import Batch
 from distampi.bellman import given
 from distampi.bellman.backups import Given
+from distampi.core.batch import Batch
+from distampi.core.errors import AccuracyWarning, SettingsError
+from distampi.core.spaces import Array, Box
 from distampi.data.stitching import Stitcher
-from distampi.errors import AccuracyWarning, SettingsError
 from distampi.logs.source import Logged
-from distampi.matching import for_log
 from distampi.method import AMPI
 from distampi.rkhs.actions import class_count, classes
-from distampi.solution import Solution
-from distampi.spaces import Array, Box
+from distampi.solutions.solution import Solution
+from distampi.solver.ampi import solve
+from distampi.solver.matching import for_log
 
 FOLDS, _LEAST_ROWS = 4, 400
 #: The most rows whose residuals count, and those that stand for each step of a path.
@@ -150,7 +150,7 @@ class _Paths:
         return np.eye(class_count(space))[chosen]
 
     def _unknown(self, chances: Array) -> Array:
-        """Choices away from the logged states, and those with no evidence and no row nearby."""
+        """Choices away from the logged states, and those with no support and no row nearby."""
         source, places = self._source, self.places
         unknown = np.tile(~self._among[:, None], chances.shape[1])
         if not source.support:

@@ -11,15 +11,15 @@ import numpy as np
 from distampi.bellman.backups import Given
 from distampi.bellman.policy import Policy
 from distampi.bellman.rollouts import Policies, in_period
+from distampi.core.errors import ProblemError, SettingsError
+from distampi.core.spaces import Array, Box, Domain
 from distampi.data.episodes import Episodes, Played, gather
 from distampi.data.simulated import Simulated
-from distampi.errors import ProblemError, SettingsError
 from distampi.method import AMPI
 from distampi.runtime.clusters import Local, Ray
 from distampi.runtime.pool import Pool, Pooled
 from distampi.runtime.starting import open_pool
-from distampi.solution import Solution
-from distampi.spaces import Array, Box, Domain
+from distampi.solutions.solution import Solution
 from distampi.tuning.building import zero_q
 
 #: The weight of what is left of an episode when it is cut off.

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from distampi import machine
 from distampi.assessment.players import LONGEST, playable, playing, require_count, unending
+from distampi.core.errors import SettingsError, TooLargeError
+from distampi.core.spaces import Array, Domain
+from distampi.core.spec import plain
 from distampi.data.simulated import Simulated
 from distampi.data.steps import Rows, Steps, blocks_of
-from distampi.errors import SettingsError, TooLargeError
 from distampi.logs.described import KEY
-from distampi.naming import action_axes, choice_names
 from distampi.runtime.clusters import Local, Ray
 from distampi.runtime.pool import Pooled
-from distampi.spaces import Array, Domain
-from distampi.spec import plain
+from distampi.system import machine
+from distampi.text.naming import action_axes, choice_names
 
 #: Unless told, episodes are cut off where the rest has this weight or, without a discount, here.
 _REST, _AVERAGED = 0.01, 1000

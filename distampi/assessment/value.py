@@ -5,17 +5,17 @@ import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
-from distampi.ampi import solve
 from distampi.assessment import off_policy
 from distampi.assessment.players import as_function, play, playable, playing, require_count
 from distampi.bellman.backups import Given
+from distampi.core.errors import SettingsError
 from distampi.data.simulated import Simulated
-from distampi.errors import SettingsError
 from distampi.logs.source import Logged
 from distampi.logs.transitions import Transitions
 from distampi.method import AMPI
 from distampi.runtime.clusters import Local, Ray
-from distampi.solution import Solution
+from distampi.solutions.solution import Solution
+from distampi.solver.ampi import solve
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def _from_log(
     )
     if covered < 0.99:
         warnings.warn(
-            f"{log.name} holds no evidence about {1 - covered:.0%} of the policy's choices, or "
+            f"{log.name} has no support for {1 - covered:.0%} of the policy's choices, or "
             "about where they lead, so the value is in part a guess. The interval is wider for "
             "that, but assumes that no rewards lie beyond the logged ones.",
             stacklevel=3,

@@ -7,8 +7,8 @@ import numpy as np
 from scipy import sparse
 from scipy.spatial import KDTree
 
-from distampi.errors import SettingsError
-from distampi.spaces import Array, Box
+from distampi.core.errors import SettingsError
+from distampi.core.spaces import Array, Box
 
 _TREES = 20
 

@@ -8,13 +8,13 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from distampi.baselines.averagers import Averager, held_out_size
-from distampi.batch import Batch
+from distampi.core.batch import Batch
+from distampi.core.errors import SettingsError
+from distampi.core.spaces import Array, Discrete
 from distampi.data.source import generator
-from distampi.errors import SettingsError
 from distampi.logs.subsample import some_rows
 from distampi.logs.transitions import Transitions
 from distampi.problems.protocol import Simulator
-from distampi.spaces import Array, Discrete
 
 #: The size before held-out rows choose one, and the most entries of all readers together.
 _FIRST_SIZE, _ENTRIES = 8, 2**25
@@ -65,8 +65,8 @@ def fitted_q(kind: type[Averager], problem: Any, n: int, seed: int, size: int | 
             used = held_out_size(kind, box, rows.states[most], targets[most], seed)
         if not averagers or kind.adapts or used != before:
             averagers = [kind(box, rows.states[own], targets[own], used, seed) for own in owners]
-            anchors, nearest = _anchors(box, rows.next_states, averagers)
-            readers = [averager.reader(anchors) for averager in averagers]
+            sites, nearest = _sites(box, rows.next_states, averagers)
+            readers = [averager.reader(sites) for averager in averagers]
         for _ in range(2 ** (turn + (turn == rounds - 1))):
             tables = [each.table(targets[own]) for each, own in zip(averagers, owners, strict=True)]
             q = np.stack([reader @ table for reader, table in zip(readers, tables, strict=True)])
@@ -77,7 +77,7 @@ def fitted_q(kind: type[Averager], problem: Any, n: int, seed: int, size: int | 
     return FittedQ(averagers, tables, used, 0 if isinstance(problem, Transitions) else rows.n)
 
 
-def _anchors(box: Any, states: Array, averagers: list[Averager]) -> tuple[Array, Any]:
+def _sites(box: Any, states: Array, averagers: list[Averager]) -> tuple[Array, Any]:
     """The states at which Q is read, and which stands for each. Wide averages need only some."""
     count = _ENTRIES // sum(averager.width for averager in averagers)
     if count >= len(states) or averagers[0].width == 1:

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from distampi.bellman.quadrature import Nodes
+from distampi.core.spaces import Array, Box
 from distampi.problems.hints import Hints, shares
 from distampi.rkhs.actions import ActionKernel, classes, contract
 from distampi.rkhs.function import GivenQ, QFunction
-from distampi.spaces import Array, Box
 
 
 def q_at(q: QFunction | GivenQ, hints: Hints | None, states: Array, actions: Array) -> Array:

@@ -10,18 +10,18 @@ from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 import numpy as np
 from pydantic import Field, PositiveFloat, model_validator
 
-from distampi.batch import Decision
 from distampi.bellman import given, reference
 from distampi.bellman.matrix_games import solve_games
 from distampi.bellman.quadrature import Nodes
 from distampi.bellman.support import dominated
-from distampi.compiling import FLOAT, compiled, reads, writes
-from distampi.errors import SettingsError
-from distampi.extending import Extensible
+from distampi.core.batch import Decision
+from distampi.core.errors import SettingsError
+from distampi.core.extending import Extensible
+from distampi.core.spaces import Actions, Array, Box, Discrete, Domain, Joint
+from distampi.core.spec import FROM_NUMPY, Function
 from distampi.problems.answers import checked
 from distampi.problems.hints import Hints
-from distampi.spaces import Actions, Array, Box, Discrete, Domain, Joint
-from distampi.spec import FROM_NUMPY, Function
+from distampi.system.compiling import FLOAT, compiled, reads, writes
 
 _NO_WEIGHTS = np.empty((0, 0))
 _Probabilities = Annotated[tuple[float, ...], Field(min_length=1)]

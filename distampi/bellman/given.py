@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from distampi.errors import ProblemError
+from distampi.core.errors import ProblemError
+from distampi.core.spaces import Array, Box, Discrete, Joint
 from distampi.problems.answers import call, checked
 from distampi.problems.hints import Hints
-from distampi.spaces import Array, Box, Discrete, Joint
 
 _WHO = "The policy"
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from numba.extending import register_jitable
 
-from distampi.compiling import compiled, reads, writes
-from distampi.errors import DivergenceError
-from distampi.spaces import Array
+from distampi.core.errors import DivergenceError
+from distampi.core.spaces import Array
+from distampi.system.compiling import compiled, reads, writes
 
 #: The largest duality gap accepted, as a share of the game's range of payoffs.
 GAP = 1e-9

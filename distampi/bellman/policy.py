@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distampi.batch import Decision
 from distampi.bellman import given
 from distampi.bellman.action_values import ActionValues, q_at
 from distampi.bellman.backups import Backup, Situation, soften
 from distampi.bellman.quadrature import Nodes, covering, focus, order
 from distampi.bellman.support import Support, on_nodes
-from distampi.compiling import compiled, reads, writes
+from distampi.core.batch import Decision
+from distampi.core.spaces import Actions, Array, Box, Discrete, Joint
 from distampi.problems.hints import Hints
 from distampi.rkhs.actions import ActionFeatures, OneHot, contract
 from distampi.rkhs.function import GivenQ, QFunction
-from distampi.spaces import Actions, Array, Box, Discrete, Joint
+from distampi.system.compiling import compiled, reads, writes
 
 
 @compiled(reads("f8", 2), reads("f8", 1), writes("i8", 1))

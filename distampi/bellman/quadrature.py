@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distampi.compiling import INT, compiled, reads, writes
-from distampi.spaces import Array, Box
+from distampi.core.spaces import Array, Box
+from distampi.system.compiling import INT, compiled, reads, writes
 
 #: An action matters while its weight is above exp(−_DEPTH) of the best one's.
 _DEPTH = 12.0

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from distampi.bellman.quadrature import Nodes, covering, focus
-from distampi.errors import ProblemError
+from distampi.core.errors import ProblemError
+from distampi.core.spaces import Array, Box
 from distampi.problems.answers import call, checked
 from distampi.problems.hints import Hints
-from distampi.spaces import Array, Box
 
 
 def check(rho: Any, hints: Hints, states: Array, mask: Array | None) -> None:

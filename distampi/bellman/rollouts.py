@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from distampi.batch import Batch, Tally
 from distampi.bellman.policy import Choice, Policy, draw
+from distampi.core.batch import Batch, Tally
+from distampi.core.spaces import Array
 from distampi.problems.protocol import Simulator
 from distampi.sampling.noise import Noise
-from distampi.spaces import Array
 
 #: From states, and perhaps a period, to the mask of the allowed actions.
 Feasible = Callable[..., Array | None]

@@ -1,4 +1,4 @@
-"""The actions that a log holds evidence about, region by region. A policy chooses among those."""
+"""The actions that a log supports, region by region. A policy chooses among those."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -6,9 +6,9 @@ from functools import cached_property
 import numpy as np
 
 from distampi.bellman.quadrature import Nodes
+from distampi.core.spaces import Array, Box, Domain
 from distampi.rkhs.actions import classes
 from distampi.rkhs.regions import Regions
-from distampi.spaces import Array, Box, Domain
 
 
 @dataclass(frozen=True, eq=False)

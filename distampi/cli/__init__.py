@@ -15,7 +15,7 @@ from distampi.cli.report import report
 from distampi.cli.solve import solve
 from distampi.cli.study import study
 from distampi.cli.submit import submit
-from distampi.errors import DistampiError
+from distampi.core.errors import DistampiError
 
 app = typer.Typer(
     add_completion=False,

@@ -5,16 +5,17 @@ from typing import Any
 import numpy as np
 import tomli_w
 
-from distampi import showing, truth
+from distampi.assessment import truth
+from distampi.assessment.games import exploitability
 from distampi.assessment.value import PolicyValue
 from distampi.diagnostics import diagnose
-from distampi.games import exploitability
 from distampi.logs import Transitions
 from distampi.logs.coverage import coverage
 from distampi.method import AMPI
 from distampi.rkhs import devices
 from distampi.runtime.clusters import Cluster
-from distampi.solution import Solution
+from distampi.solutions.solution import Solution
+from distampi.text import showing
 
 
 def summary(problem: Any, solution: Solution, cluster: Cluster | None) -> dict[str, str]:
@@ -67,7 +68,7 @@ def log_coverage(log: Transitions) -> dict[str, str]:
     gaps = [(share, name) for share, name in zip(found.actions, names, strict=True) if share < 1]
     lines = {"coverage": f"{found.next_states:.1%} of the next states lie among the log's states"}
     for share, name in sorted(gaps, key=lambda gap: gap[0])[:10]:
-        lines[f"{what} {name!r}"] = f"has evidence near {share:.1%} of the states"
+        lines[f"{what} {name!r}"] = f"has support near {share:.1%} of the states"
     return lines
 
 
@@ -75,7 +76,7 @@ def policy_value(found: PolicyValue) -> dict[str, str]:
     low, high = found.interval
     return {
         "return": f"{found.value:.5g} (95% interval {low:.5g} to {high:.5g})",
-        "coverage": f"{found.coverage:.1%} of the policy's choices have evidence in the log",
+        "coverage": f"{found.coverage:.1%} of the policy's choices have support in the log",
     }
 
 

@@ -15,7 +15,7 @@ def export(
 ) -> None:
     """Write a stored solution's Q and policy as an ONNX model."""
     from distampi.config import Config
-    from distampi.loading import load
+    from distampi.solutions.loading import load
 
     load(solution, **Config.read(config).method.extensions() if config else {}).export(file)
     print(file)

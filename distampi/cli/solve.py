@@ -18,11 +18,11 @@ def solve(
     device: Device = None,
 ) -> None:
     """Solve the problem that a config file describes."""
-    from distampi import ampi
     from distampi.cli import display
     from distampi.config import Config
     from distampi.logs import Transitions
     from distampi.runtime.starting import same_workers
+    from distampi.solver import ampi
 
     settings = Config.read(config)
     problem = settings.source()

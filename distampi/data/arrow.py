@@ -2,8 +2,8 @@
 
 import pyarrow as pa
 
-from distampi.batch import Batch
-from distampi.spaces import Array
+from distampi.core.batch import Batch
+from distampi.core.spaces import Array
 
 
 def _column(array: Array) -> pa.Array:

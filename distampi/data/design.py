@@ -9,16 +9,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from distampi.batch import Batch, Tally
 from distampi.bellman.policy import Policy
 from distampi.bellman.rollouts import act, roll_out
+from distampi.core.batch import Batch, Tally
+from distampi.core.spaces import Array, Box
 from distampi.data.simulated import Simulated, block_size
 from distampi.data.source import generator
 from distampi.problems.protocol import Simulator
 from distampi.sampling import curve
 from distampi.sampling.generator import RowGenerator
 from distampi.sampling.noise import MOST_AXES, Noise, sobol
-from distampi.spaces import Array, Box
 
 #: The share of the states that keep the whole box covered, while the rest lie near visited ones.
 ANYWHERE = 0.1

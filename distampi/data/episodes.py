@@ -6,17 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distampi.batch import Batch, Samples, Tally
 from distampi.bellman.policy import Choice, draw
 from distampi.bellman.rollouts import Policies, consult, in_period, in_place
+from distampi.core.batch import Batch, Samples, Tally
+from distampi.core.horizon import Horizon
+from distampi.core.spaces import Array
 from distampi.data.design import along
 from distampi.data.simulated import Simulated
 from distampi.data.source import EvenBlocks, generator
 from distampi.data.stitching import MOST_LEFT
-from distampi.horizon import Horizon
 from distampi.problems.protocol import Simulator
 from distampi.sampling.noise import MOST_AXES, Noise
-from distampi.spaces import Array
 
 
 class Played(NamedTuple):

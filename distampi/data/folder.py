@@ -13,7 +13,7 @@ from typing import TypeAlias, TypeVar, Union
 import pyarrow as pa
 from pyarrow import fs
 
-from distampi.errors import StorageError
+from distampi.core.errors import StorageError
 
 Location: TypeAlias = Union[str, os.PathLike[str], "Folder"]
 

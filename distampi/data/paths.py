@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from distampi.batch import Batch, Samples, Tally
 from distampi.bellman.policy import Policy
 from distampi.bellman.rollouts import act
+from distampi.core.batch import Batch, Samples, Tally
+from distampi.core.spaces import Array
 from distampi.data.episodes import in_order
 from distampi.data.simulated import Simulated
 from distampi.data.source import EvenBlocks, generator
-from distampi.spaces import Array
 
 #: The share of the paths that take only random actions, and the others' chance of one in a period.
 _WANDERERS, _STRAYING = 0.25, 0.1

@@ -9,14 +9,14 @@ from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 
-from distampi.batch import Batch
 from distampi.bellman.policy import Policy
 from distampi.bellman.support import Support
-from distampi.errors import StorageError
+from distampi.core.batch import Batch
+from distampi.core.errors import StorageError
+from distampi.core.spaces import Array, Box
 from distampi.rkhs.features import Features
 from distampi.rkhs.function import QFunction
 from distampi.rkhs.regions import Regions
-from distampi.spaces import Array, Box
 
 #: An axis is crowded if a quarter of its values lie within this share of the box.
 _CROWDED = 1 / 40

@@ -6,16 +6,16 @@ from functools import cached_property
 
 import numpy as np
 
-from distampi.batch import Batch, Tally
 from distampi.bellman.policy import Policy
 from distampi.bellman.rollouts import roll_out
 from distampi.bellman.support import Support
+from distampi.core.batch import Batch, Tally
+from distampi.core.spaces import Array
 from distampi.data.source import Draw, EvenBlocks, Law, generator
 from distampi.data.viewed import Viewed
 from distampi.problems.checker import check
 from distampi.problems.hints import Hints
 from distampi.problems.protocol import Problem, Simulator
-from distampi.spaces import Array
 
 #: A step that takes so many seconds is slow.
 SLOW = 4e-5

@@ -7,16 +7,16 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from distampi.batch import Batch, Tally
 from distampi.bellman.policy import Policy
 from distampi.bellman.rollouts import Feasible
 from distampi.bellman.support import Support
+from distampi.core.batch import Batch, Tally
+from distampi.core.errors import StorageError
+from distampi.core.spaces import Array, Domain
 from distampi.data.arrow import encode, to_arrow
 from distampi.data.folder import Folder
 from distampi.data.scale import Scale
-from distampi.errors import StorageError
 from distampi.problems.hints import Hints
-from distampi.spaces import Array, Domain
 
 
 def generator(seed: int, purpose: str, iteration: int = 0, block: int = 0) -> np.random.Generator:
@@ -146,7 +146,7 @@ class Source(Law, Protocol):
     name: str
     #: Whether some actions are ruled out in some states.
     masked: bool
-    #: The actions that a log has evidence about, unless that is all of them.
+    #: The actions that a log supports, unless that is all of them.
     support: Support | None
     #: Whether τ may move to where the policy goes: it is the default, and the starts are known.
     steerable: bool

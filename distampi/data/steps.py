@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distampi.batch import Batch, Samples, Tally
 from distampi.bellman.rollouts import Policies, act, in_period
+from distampi.core.batch import Batch, Samples, Tally
+from distampi.core.spaces import Array
 from distampi.data.episodes import listed
 from distampi.data.simulated import Simulated
 from distampi.data.source import EvenBlocks, generator
-from distampi.spaces import Array
 
 
 class Rows(NamedTuple):

@@ -8,9 +8,9 @@ import numpy as np
 from scipy import sparse
 from scipy.spatial import KDTree
 
-from distampi.batch import Batch
+from distampi.core.batch import Batch
+from distampi.core.spaces import Array, Domain
 from distampi.rkhs.actions import classes
-from distampi.spaces import Array, Domain
 
 #: Paths that are cut off with more than this weight count as if they had just this.
 MOST_LEFT = 0.999

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from distampi.batch import Batch, Tally
+from distampi.core.batch import Batch, Tally
 from distampi.data.simulated import Simulated
 from distampi.data.source import EvenBlocks, generator
 

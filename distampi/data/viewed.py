@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from distampi.batch import Batch
+from distampi.core.batch import Batch
+from distampi.core.spaces import Array, Box
 from distampi.data.source import generator
 from distampi.problems.protocol import Simulator
-from distampi.spaces import Array, Box
 
 #: The pairs that show the range of the coordinates, and the most periods that they come from.
 _PAIRS, _PERIODS = 16384, 16

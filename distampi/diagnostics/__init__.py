@@ -16,6 +16,8 @@ from distampi.assessment.comparison import Estimate
 from distampi.assessment.players import shape_of
 from distampi.bellman.policy import Policy
 from distampi.bellman.rollouts import Policies, in_period
+from distampi.core.errors import SettingsError
+from distampi.core.spaces import Array
 from distampi.data.episodes import Played
 from distampi.data.simulated import Simulated
 from distampi.diagnostics import dual, loss, starts
@@ -24,11 +26,9 @@ from distampi.diagnostics.diagnosis import Diagnosis
 from distampi.diagnostics.draws import Sampler
 from distampi.diagnostics.error import beyond_noise, likely_error
 from distampi.diagnostics.residual import Peaks, Search
-from distampi.errors import SettingsError
 from distampi.runtime.clusters import Local, Ray
 from distampi.runtime.starting import open_pool
-from distampi.solution import Solution
-from distampi.spaces import Array
+from distampi.solutions.solution import Solution
 
 __all__ = ["Diagnosis", "diagnose"]
 
@@ -129,14 +129,14 @@ class _Diagnoser:
         """The return, Q's claim, and an upper limit on V*."""
         first = self._solution.policy
         if first.gain is None:
-            claim, level = starts.claims(self._sampler, first, _plain(first))
+            claim, plain = starts.claims(self._sampler, first, _plain(first))
         else:
-            claim, level = Estimate.around(first.gain, 0), Estimate.around(0, 0)
+            claim, plain = Estimate.around(first.gain, 0), Estimate.around(0, 0)
         gap = starts.gap(self._sampler, self._own, self._played, _GAP * self._budget)
         excess = bounds.excess if first.backup.improves else math.inf
-        earned, upper = gap.plus(claim), min(level.high + excess, bounds.high)
+        earned, upper = gap.plus(claim), min(plain.high + excess, bounds.high)
         if found := self._dual(excess, timed):
-            own, best = (Estimate.of(each).plus(level) for each in found)
+            own, best = (Estimate.of(each).plus(plain) for each in found)
             earned = own if first.backup.maximises and not first.support else earned
             upper = min(upper, best.high)
         return earned, claim.mean, max(upper, earned.mean)
@@ -199,7 +199,7 @@ class _Diagnoser:
             steps=self._steps,
             budget=_SUMS * self._budget,
             noise=self._noise,
-            level_noise=self._solution.history["level_error"][-1].as_py(),
+            offset_noise=self._solution.history["level_error"][-1].as_py(),
         )
 
     def _regret(self) -> float:

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from distampi.core.horizon import Horizon
+from distampi.core.spaces import Array
 from distampi.diagnostics.residual import Peaks
-from distampi.horizon import Horizon
-from distampi.spaces import Array
 
 #: Standard errors that a bound adds: by Student's t for 16 sets, a dozen finalists all lie below
 #: it with probability 97.5%.

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from distampi import naming, showing
-from distampi.spaces import Domain
+from distampi.core.spaces import Domain
+from distampi.text import naming, showing
 
 
 class Mistake(NamedTuple):

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distampi.batch import Batch, Tally
 from distampi.bellman.policy import Policy
 from distampi.bellman.rollouts import Policies, in_period, roll_out, values
+from distampi.core.batch import Batch, Tally
+from distampi.core.spaces import Array
 from distampi.data.episodes import Episodes, Played, gather, in_order
 from distampi.data.paths import Paths, by_period
 from distampi.data.simulated import Simulated
@@ -17,7 +18,6 @@ from distampi.data.steps import Rows, Steps, blocks_of
 from distampi.problems.protocol import Simulator
 from distampi.runtime.pool import Pool, Pooled
 from distampi.sampling.noise import MOST_AXES, Noise, sobol
-from distampi.spaces import Array
 
 #: The most rows of a block, and so of a set of rollouts.
 _BLOCK = 16384

@@ -13,12 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from distampi.assessment.players import playable
-from distampi.batch import Batch
 from distampi.bellman.policy import Policy
 from distampi.bellman.rollouts import Policies, act, in_period, values
+from distampi.core.batch import Batch
+from distampi.core.spaces import Array, Discrete, Domain
 from distampi.data.simulated import Simulated
 from distampi.diagnostics.draws import Means, Sampler
-from distampi.spaces import Array, Discrete, Domain
 
 #: Without a horizon, paths go on until the rest has this weight, which a bound then covers.
 _REST, _LONGEST = 1e-4, 2000

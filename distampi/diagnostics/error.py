@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from distampi.batch import Batch
 from distampi.bellman.policy import Policy
+from distampi.core.batch import Batch
+from distampi.core.spaces import Array
 from distampi.diagnostics.draws import Sampler
 from distampi.diagnostics.residual import FINALISTS, Peaks
-from distampi.spaces import Array
 
 
 def beyond_noise(means: Array, errors: Array) -> float:
@@ -26,13 +26,13 @@ def likely_error(
     steps: int,
     budget: float,
     noise: float,
-    level_noise: float,
+    offset_noise: float,
 ) -> float:
     """From the first residual of each rollout, and the sum of the later ones.
 
     The first is measured well and the sum badly. So the sum's mean over the starts, and each
     start's own part of it, count only as far as they stand out from their noise. What cannot be
-    seen of the mean is taken from the `level_noise` that the solver's samples are known to leave.
+    seen of the mean is taken from the `offset_noise` that the solver's samples are known to leave.
     `noise` is the variance of one step over the mean square residual.
     """
     gamma, residuals = sampler.source.domain.gamma, peaks.residuals[0]
@@ -49,7 +49,7 @@ def likely_error(
     later, errors = gain * (sums - policy.at(*starts[:2]) - first), gain * errors
     seen, noise = float(later.mean()), float(np.mean(errors**2))
     unsure = noise / len(later)
-    prior = max(level_noise**2, seen**2 - 4 * unsure)
+    prior = max(offset_noise**2, seen**2 - 4 * unsure)
     trust = prior / (prior + unsure) if unsure else 1.0
     spread = beyond_noise(later - seen, errors)
     own = (later - seen) * (spread / (spread + noise) if noise else 1.0)

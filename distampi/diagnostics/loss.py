@@ -15,16 +15,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distampi.batch import Batch, Decision
 from distampi.bellman.backups import Greedy
 from distampi.bellman.policy import Policy
 from distampi.bellman.rollouts import Policies, consult, in_period
+from distampi.core.batch import Batch, Decision
+from distampi.core.spaces import Array, Box, Hybrid, Joint
 from distampi.data.episodes import Played
 from distampi.diagnostics.diagnosis import Mistake
 from distampi.diagnostics.draws import Sampler
 from distampi.rkhs.actions import OneHot
 from distampi.rkhs.function import GivenQ
-from distampi.spaces import Array, Box, Hybrid, Joint
 
 #: The most finite actions that are tried in a state, for a greedy policy.
 _MOST, _MOST_REPEATS = 16, 1024

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial import KDTree
 
-from distampi.batch import Batch
 from distampi.bellman.rollouts import Policies, act, in_period, values
+from distampi.core.batch import Batch
+from distampi.core.spaces import Array, Box
 from distampi.diagnostics.draws import Means, Sampler
-from distampi.spaces import Array, Box
 
 #: The finalists are measured in so many independent sets, which give their standard errors.
 _ROUNDS, FINALISTS, SETS = 4, 12, 16

@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from distampi.assessment.comparison import Estimate
-from distampi.batch import Batch
 from distampi.bellman.policy import Policy
 from distampi.bellman.rollouts import Policies, act, values
+from distampi.core.batch import Batch
+from distampi.core.spaces import Box
 from distampi.data.episodes import Played
 from distampi.diagnostics.draws import Sampler
-from distampi.spaces import Box
 
 #: The starts at which V is read, with finite and with continuous actions, and the visited states.
 _FINITE, _CONTINUOUS, _VISITED = 2**15, 2**12, 4096

@@ -6,15 +6,15 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import block_diag, cho_factor, cho_solve, lu_factor, lu_solve
 
-from distampi.batch import Batch, Samples
+from distampi.core.batch import Batch, Samples
+from distampi.core.spaces import Array
 from distampi.rkhs.actions import ActionFeatures, OneHot
 from distampi.rkhs.basis import Basis, inner
 from distampi.rkhs.dense import Dense
-from distampi.spaces import Array
 
 #: The most functions in the preconditioner's dense system, and the samples for each of them.
 _COARSE, _SAMPLES_EACH = 1200, 24
-#: One direction, the level of Q, can hold most of the noise, so a few probes would misjudge it.
+#: One direction, the offset of Q, can hold most of the noise, so a few probes would misjudge it.
 _PROBES = 64
 
 

@@ -8,14 +8,14 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import PositiveInt
 
-from distampi.batch import Batch, Samples
-from distampi.errors import SettingsError
+from distampi.core.batch import Batch, Samples
+from distampi.core.errors import SettingsError
+from distampi.core.spaces import Array
 from distampi.evaluation.rollout import Regression
 from distampi.rkhs.actions import OneHot
 from distampi.rkhs.basis import Basis, Fit, Precision, statistical_error
 from distampi.rkhs.features import KernelFeatures
 from distampi.rkhs.function import QFunction
-from distampi.spaces import Array
 
 
 class Falkon(Regression):

@@ -15,19 +15,19 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from distampi.batch import Batch, Samples
 from distampi.bellman.policy import Policy
 from distampi.bellman.rollouts import with_next_policy
+from distampi.core.batch import Batch, Samples
+from distampi.core.errors import DivergenceError
+from distampi.core.spaces import Array
+from distampi.core.spec import Spec
 from distampi.data.source import Labelling
-from distampi.errors import DivergenceError
 from distampi.evaluation.coupling import Coupling, System
 from distampi.rkhs.actions import ActionFeatures
 from distampi.rkhs.basis import RESOLUTION, Basis, Fit, inner
 from distampi.rkhs.features import Features, Mix
 from distampi.rkhs.function import QFunction
 from distampi.rkhs.krylov import TRUSTED_DROP, minimal_residual
-from distampi.spaces import Array
-from distampi.spec import Spec
 
 #: The Krylov vectors kept before a restart, and the restarts allowed.
 DEPTH, _RESTARTS = 80, 12
@@ -66,9 +66,9 @@ class FixedPoint(Spec):
     ) -> Fit:
         """Evaluate the policy that labelled `samples`. Errors are measured at `probes`."""
         offset = 0.0
-        if centred:  # shrink towards the level that the policy is heading for, not towards zero
-            level, errors, leaks, count = samples.head(20_000).sum(_level_sums, start)
-            offset = level / count + errors / leaks
+        if centred:  # shrink towards the offset that the policy is heading for, not towards zero
+            total, errors, leaks, count = samples.head(20_000).sum(_offset_sums, start)
+            offset = total / count + errors / leaks
         coupling = Coupling(self.system, basis, samples)
         mix = basis.actions.mix(probes.actions)
 
@@ -156,7 +156,7 @@ def _expected(batch: Batch, rows: Array) -> Array:
     return batch.discounts * np.einsum("nj,nj->n", rows, batch.next_policy)
 
 
-def _level_sums(batches: Iterable[Batch], q: QFunction) -> tuple[float, ...]:
+def _offset_sums(batches: Iterable[Batch], q: QFunction) -> tuple[float, ...]:
     sums = np.zeros(4)
     for batch in batches:
         here = q(batch.states, batch.actions)

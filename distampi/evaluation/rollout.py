@@ -4,13 +4,13 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from distampi.batch import Batch, Samples
 from distampi.bellman.policy import Policy
 from distampi.bellman.rollouts import with_targets
+from distampi.core.batch import Batch, Samples
+from distampi.core.spec import FROM_NUMPY, Spec
 from distampi.data.source import Labelling
 from distampi.rkhs.basis import Basis, Fit
 from distampi.rkhs.function import QFunction
-from distampi.spec import FROM_NUMPY, Spec
 
 Steps = Annotated[int, Field(ge=1, le=100_000), FROM_NUMPY]
 

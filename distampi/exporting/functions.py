@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from distampi.bellman.support import Support
+from distampi.core.spaces import Array, Box
 from distampi.data.scale import Scale
 from distampi.exporting.graph import Tensor
 from distampi.rkhs import formulas
@@ -14,7 +15,6 @@ from distampi.rkhs.features import KernelFeatures
 from distampi.rkhs.function import QFunction
 from distampi.rkhs.regions import Regions
 from distampi.rkhs.splines import SplineFeatures
-from distampi.spaces import Array, Box
 
 
 def scaled(states: Tensor, scale: Scale) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto, NodeProto, helper, numpy_helper
 
-from distampi.errors import SettingsError
+from distampi.core.errors import SettingsError
 
 OPSET = 18
 _OPERATORS = {

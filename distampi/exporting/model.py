@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from onnx import ModelProto, TensorProto, helper
 
-from distampi import naming
 from distampi.bellman.policy import Policy
+from distampi.core.spaces import Array, Box
 from distampi.data.scale import scale_of, unscaled
 from distampi.exporting import functions
 from distampi.exporting.graph import OPSET, Graph, Tensor
 from distampi.rkhs.function import QFunction
-from distampi.spaces import Array, Box
+from distampi.text import naming
 
 if TYPE_CHECKING:
-    from distampi.solution import Solution
+    from distampi.solutions.solution import Solution
 
 #: By the axes of a continuous action: the points on each in a first scan, and in each zoom.
 _SCAN, _ZOOM = {1: 97, 2: 25, 3: 11}, {1: 9, 2: 5, 3: 5}

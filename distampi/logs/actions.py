@@ -6,11 +6,11 @@ import unicodedata
 import numpy as np
 import pyarrow as pa
 
-from distampi.errors import LogError
+from distampi.core.errors import LogError
+from distampi.core.spaces import MOST_ACTION_AXES, Actions, Array, Box, Discrete, Hybrid, Joint
 from distampi.logs import cells
 from distampi.logs.cells import CellError, Notation, first
 from distampi.logs.settings import Label, Reading
-from distampi.spaces import MOST_ACTION_AXES, Actions, Array, Box, Discrete, Hybrid, Joint
 
 #: More discrete actions than this are taken only on the user's word.
 MOST = 1024

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distampi.spaces import Array
+from distampi.core.spaces import Array
 
 #: What R, spreadsheets and databases write for a missing value.
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null")

@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from distampi.errors import LogError
+from distampi.core.errors import LogError
+from distampi.core.spec import plain, suggest
 from distampi.logs.settings import Reading
-from distampi.spec import plain, suggest
 
 #: Overlooking a column with such a name would join rows that do not follow each other.
 _LOOKALIKES = {

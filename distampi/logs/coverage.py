@@ -4,18 +4,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distampi.errors import SettingsError
-from distampi.logs.evidence import weigh
+from distampi.core.errors import SettingsError
+from distampi.core.spaces import Array
+from distampi.logs.support import weigh
 from distampi.logs.transitions import Transitions
 from distampi.rkhs.actions import class_count
-from distampi.spaces import Array
 
 _ROWS = 8192
 
 
 class Coverage(NamedTuple):
     #: For each action, or bin of continuous ones: the share of the logged states near which the
-    #: log holds evidence about it. Elsewhere a policy never chooses it.
+    #: log supports it. Elsewhere a policy never chooses it.
     actions: Array
     #: The share of the next states that lie among the logged states. Q at the rest is a guess.
     next_states: float

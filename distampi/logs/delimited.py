@@ -12,13 +12,13 @@ from typing import Any, TextIO
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from distampi.core.errors import LogError
+from distampi.core.spec import plain
 from distampi.data.folder import Folder
-from distampi.errors import LogError
 from distampi.logs.cells import Notation
 from distampi.logs.columns import lay_out, stems
 from distampi.logs.parts import File, unpacked
 from distampi.logs.settings import Reading
-from distampi.spec import plain
 
 #: The lines in which the header is looked for, and the rows that show the decimal mark.
 _TOP, _PROBE = 100, 2000

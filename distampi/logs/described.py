@@ -2,10 +2,10 @@
 
 import json
 
-from distampi.errors import LogError
+from distampi.core.errors import LogError
+from distampi.core.spaces import Domain
 from distampi.logs.parts import Part
 from distampi.logs.settings import Reading
-from distampi.spaces import Domain
 
 KEY = b"distampi"
 _SHAPING = ("domain", "periodic", "integer", "categorical", "horizon", "action_space", "labels")

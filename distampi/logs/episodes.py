@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distampi.batch import ABSENT, Batch
+from distampi.core.batch import ABSENT, Batch
+from distampi.core.spaces import Array
 from distampi.logs import order
 from distampi.logs.cells import first
 from distampi.logs.rows import Decoder, Rows
-from distampi.spaces import Array
 
 #: The most environments whose interleaved rows are followed from one chunk to the next.
 _ENVIRONMENTS = 2**14

@@ -10,13 +10,13 @@ from contextlib import suppress
 import numpy as np
 import pyarrow as pa
 
-from distampi.batch import ABSENT
-from distampi.errors import LogError
+from distampi.core.batch import ABSENT
+from distampi.core.errors import LogError
+from distampi.core.spaces import Array
 from distampi.logs import cells, order
 from distampi.logs.episodes import Habits, keys, predecessors
 from distampi.logs.parts import File
 from distampi.logs.rows import PART, Decoder, Rows
-from distampi.spaces import Array
 
 #: The rows and the axes that are looked at, and the fewest steps from which order is judged.
 _ROWS, _AXES, _FEWEST = 2**13, 8, 400

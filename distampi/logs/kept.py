@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
+from distampi.core.errors import LogError
+from distampi.core.spaces import Array, Domain
 from distampi.data.folder import Folder
-from distampi.errors import LogError
 from distampi.logs.cells import CellError, first
 from distampi.logs.parts import File, Part
 from distampi.logs.settings import Reading
-from distampi.spaces import Array, Domain
 
 _RUN = "run.json"
 _COLUMNS = {role: f"{role}s" for role in ("state", "action", "reward", "next_state")}

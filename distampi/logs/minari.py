@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from distampi.core.errors import LogError
+from distampi.core.spaces import Array, Box, Discrete
 from distampi.data.folder import Folder
-from distampi.errors import LogError
 from distampi.logs.columns import Layout
 from distampi.logs.parts import Columns, Part
 from distampi.logs.settings import Reading
 from distampi.problems.gym.observations import whole_axes
-from distampi.spaces import Array, Box, Discrete
 
 _METADATA = "metadata.json"
 Opened = tuple[str, list[Part], Reading]

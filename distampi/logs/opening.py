@@ -12,8 +12,8 @@ from urllib.parse import unquote
 import numpy as np
 from pyarrow import fs
 
+from distampi.core.errors import LogError, StorageError
 from distampi.data.folder import Folder
-from distampi.errors import LogError, StorageError
 from distampi.logs import described, kept, minari
 from distampi.logs.delimited import Csv, Workbook
 from distampi.logs.parts import Arrow, Columns, Parquet, Part, explained, unpacked

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from distampi.errors import LogError
+from distampi.core.errors import LogError
+from distampi.core.spaces import Array
 from distampi.logs.rows import PART, Decoder, Rows
-from distampi.spaces import Array
 
 
 def clock(rows: Rows, decoder: Decoder) -> Array | None:

@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import fs
 
+from distampi.core.errors import DistampiError, LogError, StorageError
 from distampi.data.folder import Folder
-from distampi.errors import DistampiError, LogError, StorageError
 from distampi.logs.cells import Notation
 
 #: The rows that are decoded at a time, and those of a run of small row groups read together.

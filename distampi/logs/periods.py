@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from distampi.errors import LogError
+from distampi.core.errors import LogError
+from distampi.core.spaces import Array
 from distampi.logs import order
 from distampi.logs.cells import first
 from distampi.logs.rows import Decoder, Rows
-from distampi.spaces import Array
 
 
 def periods_of(rows: Rows, decoder: Decoder, horizon: int) -> Array:

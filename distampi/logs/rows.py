@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from distampi.batch import ABSENT, rows_of
-from distampi.errors import LogError, SettingsError
+from distampi.core.batch import ABSENT, rows_of
+from distampi.core.errors import LogError, SettingsError
+from distampi.core.spaces import Array
 from distampi.logs import actions, cells, kept
 from distampi.logs.cells import CellError, first
 from distampi.logs.columns import lay_out_all
 from distampi.logs.parts import Part
 from distampi.logs.settings import Reading
-from distampi.spaces import Array
 
 #: A row's place is its part's number times this, plus its own number within the part.
 PART = 2**40

@@ -6,9 +6,9 @@ from itertools import chain, islice
 
 import numpy as np
 
-from distampi import machine
-from distampi.batch import Batch
-from distampi.errors import LogError, TooLargeError
+from distampi.core.batch import Batch
+from distampi.core.errors import LogError, TooLargeError
+from distampi.core.spaces import Array
 from distampi.logs import order
 from distampi.logs.episodes import link
 from distampi.logs.habits import habits_of
@@ -19,7 +19,7 @@ from distampi.logs.settings import Reading
 from distampi.logs.streaming import Cut, Streamed, windows
 from distampi.logs.survey import Survey
 from distampi.logs.transitions import Transitions
-from distampi.spaces import Array
+from distampi.system import machine
 
 #: Files that decode to no more bytes than this stay in memory.
 MEMORY = 2**27

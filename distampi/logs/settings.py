@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, model_validator
 
-from distampi.errors import SettingsError
-from distampi.spaces import MOST_PERIODS, Actions, Box, Discrete, Domain, Gamma, Hybrid, Joint
-from distampi.spec import FROM_NUMPY, Spec
+from distampi.core.errors import SettingsError
+from distampi.core.spaces import MOST_PERIODS, Actions, Box, Discrete, Domain, Gamma, Hybrid, Joint
+from distampi.core.spec import FROM_NUMPY, Spec
 
 
 def _names(given: Any) -> Any:

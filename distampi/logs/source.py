@@ -6,14 +6,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from distampi.batch import Batch, Tally
 from distampi.bellman.policy import Policy
+from distampi.core.batch import Batch, Tally
+from distampi.core.spaces import Array, Discrete
 from distampi.data.source import Draw, Fixed, generator
-from distampi.logs.evidence import weigh
+from distampi.logs.support import weigh
 from distampi.logs.transitions import Transitions
 from distampi.problems.hints import Hints
 from distampi.problems.protocol import tally_of
-from distampi.spaces import Array, Discrete
 
 #: With few actions, a factor for each is cheap, and exact where the log is small.
 _FEW_ACTIONS = 4

@@ -9,14 +9,14 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from distampi.batch import Batch
-from distampi.errors import LogError, StorageError
+from distampi.core.batch import Batch
+from distampi.core.errors import LogError, StorageError
+from distampi.core.spaces import Array
 from distampi.logs.delimited import Csv
 from distampi.logs.episodes import Habits, context, link
 from distampi.logs.parts import File
 from distampi.logs.rows import NO_ROWS, PART, Decoder, Rows
 from distampi.logs.survey import Sums, summed
-from distampi.spaces import Array
 
 #: The rows of a shard, at most.
 SHARD = 2**20

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from distampi.batch import Batch
+from distampi.core.batch import Batch
+from distampi.core.spaces import Domain
 from distampi.data.source import generator
 from distampi.logs.log import read_transitions
 from distampi.logs.transitions import Transitions
-from distampi.spaces import Domain
 
 
 def some_rows(log: Transitions, n: int, seed: int) -> Batch:

@@ -5,16 +5,16 @@ from math import pi
 
 import numpy as np
 
-from distampi.batch import Batch, rows_of
+from distampi.core.batch import Batch, rows_of
+from distampi.core.errors import LogError, SettingsError
+from distampi.core.spaces import Actions, Array, Box, Discrete, Domain, Joint
 from distampi.data.source import generator
-from distampi.errors import LogError, SettingsError
 from distampi.logs.actions import Seen
 from distampi.logs.columns import Layout
 from distampi.logs.episodes import Linked
 from distampi.logs.parts import CHUNK
 from distampi.logs.rows import Decoder
 from distampi.logs.settings import Periods, fits
-from distampi.spaces import Actions, Array, Box, Discrete, Domain, Joint
 
 SAMPLE, STARTS = 2**17, 2**14
 _USUAL_PERIODS = ((-pi, pi), (0, 2 * pi), (-180, 180), (0, 360), (0, 1))

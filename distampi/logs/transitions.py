@@ -6,14 +6,14 @@ from functools import cached_property
 
 import numpy as np
 
-from distampi.batch import Batch
+from distampi.core.batch import Batch
+from distampi.core.errors import LogError
+from distampi.core.spaces import Array
 from distampi.data.scale import Scale
 from distampi.data.source import generator
-from distampi.errors import LogError
 from distampi.logs import streaming
 from distampi.logs.rows import Decoder
 from distampi.logs.survey import STARTS, Survey
-from distampi.spaces import Array
 
 
 class Transitions:

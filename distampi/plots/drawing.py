@@ -8,8 +8,8 @@ from matplotlib.axis import Axis
 from matplotlib.colors import ListedColormap
 from matplotlib.ticker import MaxNLocator
 
+from distampi.core.spaces import Array
 from distampi.plots.style import Figure, style, wrapped
-from distampi.spaces import Array
 
 _SCALES = {"value": "viridis", "error": "magma"}
 #: Light colours, on which the visited states show. More choices than these get a scale.

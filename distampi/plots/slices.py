@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from distampi import naming
-from distampi.errors import SettingsError
+from distampi.core.errors import SettingsError
+from distampi.core.spaces import Array, Box, Hybrid, Joint
+from distampi.core.spec import suggest
 from distampi.problems.answers import call
-from distampi.spaces import Array, Box, Hybrid, Joint
-from distampi.spec import suggest
+from distampi.text import naming
 
 if TYPE_CHECKING:
-    from distampi.solution import Solution
+    from distampi.solutions.solution import Solution
 
 #: The points on a line, and on a plane's side.
 _LINE, _SIDE = 512, 96
@@ -68,8 +68,8 @@ def _error(solution: "Solution", exact: Callable[..., Any], states: Array, t: in
     gaps = (solution.q(*pairs, t=t) - call(exact, "optimal_q", t, *pairs)).reshape(len(states), -1)
     mask = None if pairs[1:] else solution.feasible(states, t)
     allowed = np.broadcast_to(True if mask is None else mask, gaps.shape)
-    level = np.median(gaps[allowed]) if solution.domain.average else 0.0
-    return np.where(allowed, np.abs(gaps - level), 0.0).max(axis=1)
+    offset = np.median(gaps[allowed]) if solution.domain.average else 0.0
+    return np.where(allowed, np.abs(gaps - offset), 0.0).max(axis=1)
 
 
 class _View:

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from distampi.errors import ProblemError
-from distampi.spaces import Array
+from distampi.core.errors import ProblemError
+from distampi.core.spaces import Array
 
 
 @lru_cache(256)

@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field, PositiveFloat
 
-from distampi.spaces import Array, Box, Discount, Domain
-from distampi.spec import Spec
+from distampi.core.spaces import Array, Box, Discount, Domain
+from distampi.core.spec import Spec
 
 
 class Capital(Spec):

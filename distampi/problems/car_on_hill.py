@@ -8,11 +8,11 @@ from typing import Literal
 import numpy as np
 from numba.extending import register_jitable
 
-from distampi.compiling import compiled, reads
-from distampi.errors import ProblemError
+from distampi.core.errors import ProblemError
+from distampi.core.spaces import Array, Box, Discount, Discrete, Domain
+from distampi.core.spec import Spec
 from distampi.problems.answers import checked
-from distampi.spaces import Array, Box, Discount, Discrete, Domain
-from distampi.spec import Spec
+from distampi.system.compiling import compiled, reads
 
 _GRAVITY, _FORCE, _SECONDS = 9.81, 4.0, 0.1
 _EDGE, _TOP_SPEED = 1.0, 3.0

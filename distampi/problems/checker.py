@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distampi.errors import ProblemError
+from distampi.core.errors import ProblemError
+from distampi.core.spaces import Array
 from distampi.problems import noise
 from distampi.problems.protocol import Pace, Problem, Simulator
 from distampi.sampling.noise import TRIAL_ROWS, Draws, draws_of
-from distampi.spaces import Array
 
 #: A prime, so that an array with its axes swapped cannot pass for one of the right shape.
 _STATES = 61

@@ -22,6 +22,8 @@ import numpy as np
 from pydantic import BaseModel
 
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+#: The package's own objects that a problem is made of.
+_DESCRIBED = ("distampi.problems", "distampi.core.spaces")
 _INSTALLED = ("site-packages", "dist-packages")
 #: A larger dict gets one digest, and not one for each key. Nothing deeper is followed.
 _KEYS, _DEPTH = 64, 40
@@ -163,7 +165,7 @@ class Contents:
         if kind in (list, tuple, set, frozenset):
             return each(thing) if kind in (list, tuple) else sorted(map(repr, each(thing)))
         module, users = kind.__module__, _is_users(kind.__module__)
-        if module.startswith("distampi.") and module.split(".")[1] not in ("problems", "spaces"):
+        if module.startswith("distampi.") and not module.startswith(_DESCRIBED):
             return each([getattr(thing, "function", None)])  # a solution is known by its numbers
         with suppress(Exception):  # what cannot be read, such as a lock, counts by its class
             if hasattr(kind, "__array__") and (not users or isinstance(thing, np.ndarray)):

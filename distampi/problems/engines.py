@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
-from distampi.spaces import Array, Box, Discount, Discrete, Domain
-from distampi.spec import Spec
+from distampi.core.spaces import Array, Box, Discount, Discrete, Domain
+from distampi.core.spec import Spec
 
 
 class BusEngines(Spec):

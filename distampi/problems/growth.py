@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field, NonNegativeFloat
 
-from distampi.errors import SettingsError
-from distampi.spaces import Array, Box, Discount, Domain
-from distampi.spec import Spec
+from distampi.core.errors import SettingsError
+from distampi.core.spaces import Array, Box, Discount, Domain
+from distampi.core.spec import Spec
 
 _LEAST, _MOST = 0.1, 0.9
 

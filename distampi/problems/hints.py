@@ -13,9 +13,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from distampi.errors import ProblemError
+from distampi.core.errors import ProblemError
+from distampi.core.spaces import Actions, Array, Box, Discrete, Domain, Hybrid
 from distampi.problems.answers import call, checked
-from distampi.spaces import Actions, Array, Box, Discrete, Domain, Hybrid
 
 #: Those that a solution needs for its Q.
 NAMES = ("action_bounds", "known_reward", "features", "afterstate")

@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from distampi.spaces import Array, Box, Discount, Discrete, Domain, Hybrid
-from distampi.spec import Spec
+from distampi.core.spaces import Array, Box, Discount, Discrete, Domain, Hybrid
+from distampi.core.spec import Spec
 
 _Chance = Annotated[float, Field(ge=0, le=1)]
 #: The least consumption, at which utility is still finite.

@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
-from distampi.spaces import Array, Box, Discount, Domain
-from distampi.spec import Spec
+from distampi.core.spaces import Array, Box, Discount, Domain
+from distampi.core.spec import Spec
 
 _Weather = Annotated[tuple[tuple[NonNegativeFloat, PositiveFloat], ...], Field(min_length=2)]
 

@@ -6,8 +6,8 @@ from typing import Literal
 import numpy as np
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
-from distampi.spaces import Array, Box, Discount, Discrete, Domain
-from distampi.spec import Spec
+from distampi.core.spaces import Array, Box, Discount, Discrete, Domain
+from distampi.core.spec import Spec
 
 
 class Inventory(Spec):

@@ -14,10 +14,10 @@ from pydantic import (
     model_validator,
 )
 
-from distampi.compiling import compiled, reads, writes
-from distampi.errors import SettingsError
-from distampi.spaces import Array, Box, Discount, Discrete, Domain, Joint
-from distampi.spec import Spec
+from distampi.core.errors import SettingsError
+from distampi.core.spaces import Array, Box, Discount, Discrete, Domain, Joint
+from distampi.core.spec import Spec
+from distampi.system.compiling import compiled, reads, writes
 
 _TABLE, _OCTAVES = 2**16, 13
 _CURVATURE = 2.0

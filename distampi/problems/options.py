@@ -8,8 +8,8 @@ from typing import Literal
 import numpy as np
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
-from distampi.spaces import Array, Box, Discrete, Domain
-from distampi.spec import Spec
+from distampi.core.spaces import Array, Box, Discrete, Domain
+from distampi.core.spec import Spec
 
 #: The box reaches so many standard deviations of the last log price.
 _REACH = 6

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from distampi import budget
-from distampi.batch import Batch, Tally
-from distampi.compiling import compiled, reads
-from distampi.errors import ProblemError
+from distampi.core.batch import Batch, Tally
+from distampi.core.errors import ProblemError
+from distampi.core.spaces import Array, Box, Discrete, Domain, Hybrid
 from distampi.problems import noise
 from distampi.problems.answers import call, checked, flags
 from distampi.problems.hints import Hints
 from distampi.sampling.noise import Draws
-from distampi.spaces import Array, Box, Discrete, Domain, Hybrid
+from distampi.system import budget
+from distampi.system.compiling import compiled, reads
 
 
 class Problem(Protocol):

@@ -7,8 +7,8 @@ from typing import Literal
 import numpy as np
 from pydantic import PositiveFloat
 
-from distampi.spaces import Array, Box, Discount, Domain, Joint
-from distampi.spec import Spec
+from distampi.core.spaces import Array, Box, Discount, Domain, Joint
+from distampi.core.spec import Spec
 
 _HEADINGS = np.array([[np.cos(angle), np.sin(angle)] for angle in 2 * np.pi / 3 * np.arange(3)])
 _GRID = 64

@@ -6,8 +6,8 @@ from typing import Literal
 import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 
-from distampi.spaces import Array, Box, Discrete, Domain
-from distampi.spec import Spec
+from distampi.core.spaces import Array, Box, Discrete, Domain
+from distampi.core.spec import Spec
 
 #: What happens to the three queues: an arrival at the first or the third, a service of the second,
 #: and one of the first or the third.

@@ -6,9 +6,9 @@ from typing import Literal
 import numpy as np
 from pydantic import PositiveFloat
 
-from distampi.errors import SettingsError
-from distampi.spaces import Array, Box, Discount, Discrete, Domain
-from distampi.spec import Spec
+from distampi.core.errors import SettingsError
+from distampi.core.spaces import Array, Box, Discount, Discrete, Domain
+from distampi.core.spec import Spec
 
 
 class Replacement(Spec):

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from distampi.errors import ProblemError, SettingsError
+from distampi.core.errors import ProblemError, SettingsError
+from distampi.core.spaces import Array, Domain
 from distampi.problems.answers import call
-from distampi.spaces import Array, Domain
 
 #: step(state, action, rng) -> (next_state, reward, terminated)
 Step = Callable[[Array, Any, np.random.Generator], tuple[Any, Any, Any]]

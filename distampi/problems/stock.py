@@ -7,8 +7,8 @@ import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from scipy import special
 
-from distampi.spaces import Array, Box, Discount, Discrete, Domain
-from distampi.spec import Spec
+from distampi.core.spaces import Array, Box, Discount, Discrete, Domain
+from distampi.core.spec import Spec
 
 
 def _left_over(below: Array) -> Array:

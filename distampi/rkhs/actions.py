@@ -12,9 +12,9 @@ from typing import TypeAlias
 
 import numpy as np
 
+from distampi.core.spaces import Actions, Array, Box, Discrete, Domain, Joint
 from distampi.rkhs.features import KernelFeatures, Mix
 from distampi.rkhs.kernels import Kernel
-from distampi.spaces import Actions, Array, Box, Discrete, Domain, Joint
 
 #: The actions whose kernel values stay in the cache.
 _CHUNK = 4096

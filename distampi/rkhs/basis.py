@@ -11,11 +11,11 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from distampi.batch import Samples
+from distampi.core.batch import Samples
+from distampi.core.spaces import Array
 from distampi.rkhs.actions import ActionFeatures
 from distampi.rkhs.features import Features
 from distampi.rkhs.function import QFunction
-from distampi.spaces import Array
 
 Precision = Literal["float32", "float64"]
 #: The share of Q below which float64 resolves nothing.

@@ -14,11 +14,11 @@ from llvmlite import ir
 from numba.core import types
 from numba.extending import intrinsic, register_jitable
 
-from distampi.compiling import Compiled, compiled, reads, writes
+from distampi.core.spaces import Array
 from distampi.rkhs import lanes, spline_loops
 from distampi.rkhs.lanes import Lanes, Memory
 from distampi.rkhs.spline_loops import SECOND, bsplines, cell_width
-from distampi.spaces import Array
+from distampi.system.compiling import Compiled, compiled, reads, writes
 
 #: Row k holds the coefficients of a cell's k-th spline, by rising powers.
 _POWERS = np.array([spline.coef for spline in bsplines(np.polynomial.Polynomial([0, 1]))])

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from scipy import linalg
 
-from distampi import machine
+from distampi.core.spaces import Array
 from distampi.rkhs import devices
 from distampi.rkhs.features import KernelFeatures
-from distampi.spaces import Array
+from distampi.system import machine
 
 #: Smaller matrices gain less from BLAS's threads than the workers lose while those go on spinning.
 _THREADED = 1200
@@ -47,6 +47,10 @@ class Dense:
     def cholesky(self, matrix: Any) -> Any:
         """It reads the lower triangle, and may overwrite the matrix."""
         return linalg.cholesky(matrix, lower=True, overwrite_a=True, check_finite=False)
+
+    def eigh(self, matrix: Any) -> tuple[Any, Any]:
+        """It reads the lower triangle."""
+        return np.linalg.eigh(matrix, UPLO="L")
 
     def product(self, left: Any, right: Any) -> Any:
         """Of two factors. It may overwrite the right one."""

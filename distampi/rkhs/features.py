@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from distampi.compiling import Compiled, compiled, reads, writes
+from distampi.core.spaces import Array, Box
 from distampi.rkhs import devices, fused
 from distampi.rkhs.kernels import Kernel
-from distampi.spaces import Array, Box
+from distampi.system.compiling import Compiled, compiled, reads, writes
 
 
 class Mix(NamedTuple):

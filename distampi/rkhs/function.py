@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from distampi.core.spaces import Array
 from distampi.problems.answers import checked
 from distampi.rkhs import devices
 from distampi.rkhs.actions import ActionFeatures, OneHot, classes, contract
 from distampi.rkhs.features import Features, KernelFeatures
 from distampi.rkhs.limiter import Limiter
-from distampi.spaces import Array
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.extending import register_jitable
 
-from distampi.compiling import Compiled, compiled, reads, writes
+from distampi.core.spaces import Array
 from distampi.rkhs import formulas, lanes, tiles
 from distampi.rkhs.tiles import GROUP, ROWS, STRIDE, dot, dots, fill, mixed_dot, scatter
-from distampi.spaces import Array
+from distampi.system.compiling import Compiled, compiled, reads, writes
 
 #: Rows summed in the working precision before their sum moves into float64.
 _FLUSH = 128

@@ -7,11 +7,11 @@ triangular BLAS would hold the GIL.
 from collections.abc import Iterable
 from typing import Any
 
-from distampi.batch import Batch
+from distampi.core.batch import Batch
+from distampi.core.spaces import Array
 from distampi.rkhs.actions import OneHot
 from distampi.rkhs.dense import active_dense
 from distampi.rkhs.features import KernelFeatures
-from distampi.spaces import Array
 
 
 def _panels(size: int) -> list[slice]:

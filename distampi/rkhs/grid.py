@@ -13,8 +13,10 @@ import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 from scipy.linalg import cholesky, solve_triangular
 
-from distampi.batch import Batch, Samples
-from distampi.errors import DivergenceError, SettingsError
+from distampi.core.batch import Batch, Samples
+from distampi.core.errors import DivergenceError, SettingsError
+from distampi.core.spaces import Array, Box, Domain
+from distampi.core.spec import FROM_NUMPY, Spec
 from distampi.rkhs.actions import OneHot, action_count
 from distampi.rkhs.basis import RESOLUTION, Coarse, Fit, inner, statistical_error
 from distampi.rkhs.function import QFunction
@@ -23,8 +25,6 @@ from distampi.rkhs.krylov import gmres
 from distampi.rkhs.lattice import Lattice, Modes
 from distampi.rkhs.spline_loops import FIRST, SECOND
 from distampi.rkhs.splines import SplineFeatures
-from distampi.spaces import Array, Box, Domain
-from distampi.spec import FROM_NUMPY, Spec
 
 MOST_AXES = 3
 #: What the grid may add to a fit, as a share of its statistical error.

@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import Field, PositiveFloat, model_validator
 
-from distampi.errors import SettingsError
-from distampi.extending import Extensible
+from distampi.core.errors import SettingsError
+from distampi.core.extending import Extensible
+from distampi.core.spaces import Array
+from distampi.core.spec import FROM_NUMPY
 from distampi.rkhs import formulas
-from distampi.spaces import Array
-from distampi.spec import FROM_NUMPY
 
 #: The values of ν at which Matérn's kernel has a closed form. ∞ is the Gaussian.
 CLOSED_FORMS = (0.5, 1.5, 2.5, math.inf)

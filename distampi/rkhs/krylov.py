@@ -9,8 +9,8 @@ from collections.abc import Callable
 import numpy as np
 from scipy.linalg import qr, solve_triangular
 
+from distampi.core.spaces import Array
 from distampi.rkhs.basis import inner
-from distampi.spaces import Array
 
 #: How far the recurrence may shrink the residual before rounding makes it untrustworthy.
 TRUSTED_DROP = 1e-5

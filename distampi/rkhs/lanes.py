@@ -15,7 +15,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from distampi.compiling import VECTOR_BYTES as VECTOR_BYTES
+from distampi.system.compiling import VECTOR_BYTES as VECTOR_BYTES
 
 _FLAGS = ("contract", "nnan", "ninf", "nsz", "arcp")  # not "reassoc": exp relies on rounding
 _INDEX = ir.IntType(32)

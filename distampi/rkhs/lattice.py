@@ -8,10 +8,10 @@ import numpy as np
 import scipy  # it imports scipy.fft on first use, which loading a solution never makes
 from scipy import linalg
 
+from distampi.core.spaces import Array
 from distampi.rkhs.kernels import Kernel
 from distampi.rkhs.spline_loops import bsplines
 from distampi.rkhs.splines import SplineFeatures
-from distampi.spaces import Array
 
 #: Lags beyond the grid, over which the splines' prefilter dies out: it decays like 0.27ᵏ.
 _MARGIN = 28

@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
+from distampi.core.spaces import Array
 from distampi.rkhs.regions import Regions
-from distampi.spaces import Array
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,8 +9,10 @@ import numpy as np
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 from scipy.linalg import lapack, solve_triangular
 
-from distampi.batch import Batch, Samples
-from distampi.errors import DivergenceError
+from distampi.core.batch import Batch, Samples
+from distampi.core.errors import DivergenceError
+from distampi.core.spaces import Array, Box, Domain
+from distampi.core.spec import Spec
 from distampi.rkhs import devices
 from distampi.rkhs.actions import ActionFeatures
 from distampi.rkhs.basis import Coarse, Fit, Precision, inner, statistical_error
@@ -18,8 +20,6 @@ from distampi.rkhs.features import KernelFeatures
 from distampi.rkhs.function import QFunction
 from distampi.rkhs.preconditioner import FLOAT32_FLOOR, JITTER, Preconditioner
 from distampi.rkhs.ridge import Inverse, Iterate, Residual, descend
-from distampi.spaces import Array, Box, Domain
-from distampi.spec import Spec
 
 #: The error of a sum of kernels in float32, for each unit of the weights' norm.
 _FLOAT32_ERROR = 1e-7

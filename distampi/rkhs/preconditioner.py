@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from distampi.batch import Samples
+from distampi.core.batch import Samples
+from distampi.core.spaces import Array
 from distampi.rkhs.actions import ActionFeatures, OneHot
 from distampi.rkhs.dense import active_dense
 from distampi.rkhs.features import KernelFeatures
 from distampi.rkhs.gram import grams
-from distampi.spaces import Array
 
 #: In float32, δ·‖w‖² joins the penalty. Without it, the solver would chase rounding errors into
 #: the directions where K is singular.
@@ -100,7 +100,7 @@ class Preconditioner:
             floor = max(FLOAT32_FLOOR / self._ridge, JITTER * len(gram))
             lower = self._cholesky(self._kernel(), floor)
             gram = dense.solve(lower, dense.solve(lower, dense.symmetric(gram)).T)
-        spectrum, vectors = xp.linalg.eigh(gram, UPLO="L")
+        spectrum, vectors = dense.eigh(gram)
         self._vectors = dense.solve(lower, vectors, transposed=True)
         seen = np.outer(shares, np.maximum(dense.to_host(spectrum), 0))
         gains = 1 / (seen + self._ridge + 4 * _EPSILON * seen.sum(axis=1, keepdims=True))

@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from distampi.compiling import compiled, reads, writes
-from distampi.spaces import Array, Box
+from distampi.core.spaces import Array, Box
+from distampi.system.compiling import compiled, reads, writes
 
 
 @compiled(reads("f8", 2), reads("f8", 2), reads("f8", 2), reads("f8", 1), writes("i8", 1))

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from distampi.errors import DivergenceError
+from distampi.core.errors import DivergenceError
+from distampi.core.spaces import Array
 from distampi.rkhs.basis import RESOLUTION, Basis, inner, statistical_error
-from distampi.spaces import Array
 
 #: How far one run of the recurrence may shrink the residual before it is computed afresh.
 _TRUSTED_DROP = 1e-4

@@ -9,10 +9,10 @@ from llvmlite import ir
 from numba.core import types
 from numba.extending import intrinsic, register_jitable
 
-from distampi.compiling import Compiled, compiled, reads, writes
+from distampi.core.spaces import Array
 from distampi.rkhs import lanes
 from distampi.rkhs.lanes import Lanes, Memory, loop
-from distampi.spaces import Array
+from distampi.system.compiling import Compiled, compiled, reads, writes
 
 #: The powers kept per axis for Φᵀy and for ΦᵀΦ. The last axis's 7 are stored in a vector of 8.
 FIRST, SECOND = 4, 7

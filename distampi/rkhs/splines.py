@@ -13,12 +13,12 @@ from typing import ClassVar
 
 import numpy as np
 
-from distampi.batch import ABSENT
+from distampi.core.batch import ABSENT
+from distampi.core.spaces import Array, Box
 from distampi.rkhs.cell_loops import adjoint_loop, gram_loop
 from distampi.rkhs.features import Features, Mix, Sweep
 from distampi.rkhs.fused import padded
 from distampi.rkhs.spline_loops import FIRST, cell_width, first_columns, moments_loop, values_loop
-from distampi.spaces import Array, Box
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from distampi.machine import GIB, cores, free_memory
+from distampi.core.spec import Spec
 from distampi.rkhs.devices import Device
-from distampi.spec import Spec
+from distampi.system.machine import GIB, cores, free_memory
 
 
 class _Cluster(Spec):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import cloudpickle
 
-from distampi.errors import DistampiError, ProblemError
+from distampi.core.errors import DistampiError, ProblemError
 
 
 class Failure(NamedTuple):

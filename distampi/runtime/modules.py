@@ -7,7 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from distampi.extending import users_classes
+from distampi.core.extending import users_classes
 from distampi.problems.contents import is_installed
 
 

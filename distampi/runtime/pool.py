@@ -7,10 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from distampi import budget
-from distampi.batch import Tally
+from distampi.core.batch import Tally
 from distampi.data.source import Draw, Labelling
 from distampi.rkhs.devices import Device
+from distampi.system import budget
 
 _KEYS = itertools.count(1)
 

@@ -19,17 +19,17 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from distampi import budget, compiling, machine
-from distampi.batch import Tally
+from distampi.core.batch import Tally
+from distampi.core.errors import ProblemError
 from distampi.data.simulated import Simulated
 from distampi.data.source import Source
-from distampi.errors import ProblemError
 from distampi.problems.checker import check
 from distampi.rkhs.devices import Device
 from distampi.runtime.failure import Failure
 from distampi.runtime.modules import by_value
 from distampi.runtime.pool import Order, add
 from distampi.runtime.threads import ThreadPool
+from distampi.system import budget, compiling, machine
 
 logger = logging.getLogger("distampi")
 
@@ -176,7 +176,7 @@ class ProcessPool(ThreadPool):
             if self._spent > WORTH:
                 self.start()
         if self._links and order.key:
-            self.store.clear()
+            self.cache.clear()
             self._theirs, self._owners = order.key, {}
         return bool(self._links and (order.key or order.draw.simulates))
 

@@ -8,8 +8,8 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from distampi.core.errors import SettingsError
 from distampi.data.source import Source
-from distampi.errors import SettingsError
 from distampi.rkhs import devices
 from distampi.rkhs.devices import Device
 from distampi.runtime.clusters import Local, Ray

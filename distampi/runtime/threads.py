@@ -15,15 +15,15 @@ from itertools import takewhile
 from queue import SimpleQueue
 from typing import Any, Self
 
-from distampi import machine
-from distampi.batch import Batch, Tally
-from distampi.budget import OutOfTime, check
+from distampi.core.batch import Batch, Tally
 from distampi.data.source import Source
 from distampi.rkhs import devices
 from distampi.rkhs.devices import Device
-from distampi.rkhs.shelf import Shelf
+from distampi.rkhs.gpu_cache import GpuCache
+from distampi.runtime.cache import BlockCache
 from distampi.runtime.pool import Order, add
-from distampi.runtime.store import Store
+from distampi.system import machine
+from distampi.system.budget import OutOfTime, check
 
 #: How long an interrupted run waits for its threads to finish the blocks that they are on.
 _GRACE_SECONDS = 2.0
@@ -67,7 +67,7 @@ class ThreadPool:
         with devices.using(device):
             gpu = devices.gpu()
         self.threads, self.device = threads or machine.cores(), device
-        self.store, self._key = Store(budget, spill, Shelf(gpu.room) if gpu else None), 0
+        self.cache, self._key = BlockCache(budget, spill, GpuCache(gpu.room) if gpu else None), 0
         self._source = source
         self._copies = [source.fork() for _ in range(self.threads - 1)]
         self._helpers = [_Helper() for _ in self._copies]
@@ -75,7 +75,7 @@ class ThreadPool:
 
     def __enter__(self) -> Self:
         self._exits.enter_context(machine.blas_threads(1))
-        self._exits.callback(self.store.clear)
+        self._exits.callback(self.cache.clear)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -85,7 +85,7 @@ class ThreadPool:
                 helper.stop(deadline)
 
     def capacity(self) -> int:
-        return sum(self.store.capacity())
+        return sum(self.cache.capacity())
 
     def sum(
         self,
@@ -95,7 +95,7 @@ class ThreadPool:
         args: tuple[Any, ...],
     ) -> tuple[Any, Tally]:
         if order.key and order.key != self._key:
-            self.store.clear()
+            self.cache.clear()
             self._key = order.key
         blocks = blocks if isinstance(blocks, range) else list(blocks)
         helpers = list(zip(self._helpers, self._copies, strict=True))[: len(blocks) - 1]
@@ -130,7 +130,7 @@ class ThreadPool:
 
     def _holds(self, order: Order, blocks: Iterable[int]) -> bool:
         """Whether the blocks are ready, so that none of the user's code has to run."""
-        return bool(order.key) and all(self.store.stamp(block) == order.stamp for block in blocks)
+        return bool(order.key) and all(self.cache.stamp(block) == order.stamp for block in blocks)
 
     def _apply(
         self,
@@ -157,16 +157,16 @@ class ThreadPool:
         return function(batches(first), *args), seen
 
     def _fetch(self, source: Source | None, order: Order, block: int) -> tuple[Batch, Tally]:
-        stamp, started = self.store.stamp(block) if order.key else None, time.perf_counter()
+        stamp, started = self.cache.stamp(block) if order.key else None, time.perf_counter()
         if stamp == order.stamp:
-            return self.store.get(block)
-        batch, tally = order.draw.load(source, block) if stamp is None else self.store.get(block)
+            return self.cache.get(block)
+        batch, tally = order.draw.load(source, block) if stamp is None else self.cache.get(block)
         if order.labelling:
             batch = order.labelling(batch, (source or self._source).feasible, block)
         if stamp is None:
             tally = replace(tally, samples=batch.n, seconds=time.perf_counter() - started)
         if order.key:
-            self.store.put(block, batch, tally, order.stamp)
-            if self.store.shelf:  # the GPU keeps only what it gets from the store
-                return self.store.get(block)
+            self.cache.put(block, batch, tally, order.stamp)
+            if self.cache.on_gpu:  # the GPU keeps only what it gets from the cache
+                return self.cache.get(block)
         return batch, tally

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from distampi.compiling import compiled, reads, writes
-from distampi.spaces import Array
+from distampi.core.spaces import Array
+from distampi.system.compiling import compiled, reads, writes
 
 _CUTS = 24
 

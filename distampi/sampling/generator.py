@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from distampi.core.spaces import Array
 from distampi.sampling.quantiles import QUANTILES
-from distampi.spaces import Array
 
 #: Whole numbers from a wider range are seeds, which have to use all their bits.
 _WIDEST_RANGE = 2**24

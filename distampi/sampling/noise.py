@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from distampi.core.spaces import Array
 from distampi.sampling.generator import RowGenerator
-from distampi.spaces import Array
 
 #: The most numbers of one step that are a row's own, and the most axes of a Sobol point.
 MOST_COLUMNS, MOST_AXES = 128, 32

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from distampi.compiling import compiled, reads, writes
-from distampi.spaces import Array
+from distampi.core.spaces import Array
+from distampi.system.compiling import compiled, reads, writes
 
 #: Beyond this mean, the probability of one count is lost in rounding.
 _LARGEST_COUNT = 1e7

@@ -10,10 +10,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from distampi.batch import Batch
 from distampi.bellman.policy import Policy
 from distampi.bellman.rollouts import values
 from distampi.bellman.support import Support
+from distampi.core.batch import Batch
 from distampi.rkhs.actions import classes
 from distampi.rkhs.regions import group_means
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from distampi.bellman.policy import Policy
+from distampi.core.spaces import Array
 from distampi.data.design import Design, paired_actions
 from distampi.data.paths import Paths, by_period
 from distampi.data.simulated import Simulated
@@ -27,8 +28,7 @@ from distampi.schemes.regression import Regression
 from distampi.schemes.stages import ACCURATE, GAIN, Score
 from distampi.schemes.state import Answer
 from distampi.schemes.verdict import Figures, complaint, figures_of, gain_over, scale_of
-from distampi.solution import Status
-from distampi.spaces import Array
+from distampi.solutions.solution import Status
 from distampi.tuning import rules, selection
 from distampi.tuning.building import zero_q
 from distampi.tuning.selection import Prior
@@ -118,7 +118,7 @@ class Backward:
         return by_period(run.samples(draw), self._periods)
 
     def _sweep(self, paths: list[Array] | None) -> tuple[list[Answer], Regression, Fit, float]:
-        """Also the first period's regression and fit, and the noise in the level of its Q."""
+        """Also the first period's regression and fit, and the noise in the offset of its Q."""
         run, state, answers = self.run, self.state, []
         following = run.policy(zero_q(run.method, run.fitted.domain), t=self._periods)
         kernel, last = rules.kernel(run.method.kernel, run.fitted.domain), None
@@ -141,7 +141,7 @@ class Backward:
             following, kernel = run.policy(fit.q, t=t), regression.settings.kernel
             answers.append(Answer.of(following, regression.settings))
             last, run.ledgers = regression, [Ledger.total(run.ledgers)]
-            variance = run.level_noise(fit, draw.n) ** 2 + run.source.domain.gamma**2 * variance
+            variance = run.offset_noise(fit, draw.n) ** 2 + run.source.domain.gamma**2 * variance
         assert fit
         return answers[::-1], regression, fit, math.sqrt(variance)
 

@@ -10,16 +10,16 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from distampi.batch import Batch
 from distampi.bellman.backups import Backup
 from distampi.bellman.policy import Policy
 from distampi.bellman.support import Support
-from distampi.budget import Budget
+from distampi.core.batch import Batch
+from distampi.core.errors import DivergenceError
+from distampi.core.spaces import Array
 from distampi.data.folder import Folder
 from distampi.data.simulated import Simulated
 from distampi.data.source import Archive, Draw, Source, generator
 from distampi.data.twice import Twice, differ
-from distampi.errors import DivergenceError
 from distampi.logs.source import Logged
 from distampi.method import AMPI, Settings
 from distampi.rkhs.actions import OneHot, action_count
@@ -27,8 +27,8 @@ from distampi.rkhs.basis import Basis, Fit
 from distampi.rkhs.function import GivenQ, QFunction
 from distampi.rkhs.kernels import Kernel
 from distampi.runtime.pool import Ledger, Pool, Pooled
-from distampi.solution import Solution, Status
-from distampi.spaces import Array
+from distampi.solutions.solution import Solution, Status
+from distampi.system.budget import Budget
 from distampi.tuning.rules import kernel_axes
 
 PROBES = 2048
@@ -186,7 +186,7 @@ class Run:
             return owner.policy.q  # type: ignore[union-attr]  # it needs no checks, and no threads
         return GivenQ(given, zero.actions)
 
-    def level_noise(self, fit: Fit, n: float) -> float:
+    def offset_noise(self, fit: Fit, n: float) -> float:
         """The noise in the mean of one fit to n samples, where the policy goes.
 
         Only one action's samples count there, in part of the states.

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from distampi.core.errors import ProblemError
+from distampi.core.spaces import Array
 from distampi.data.simulated import Simulated
 from distampi.data.source import generator
-from distampi.errors import ProblemError
 from distampi.evaluation import Rollout
 from distampi.schemes import check, growth, stages
 from distampi.schemes.base import Run
@@ -23,7 +24,6 @@ from distampi.schemes.verdict import (
     gain_over,
     scored,
 )
-from distampi.spaces import Array
 
 
 class ByEpisodes:

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from distampi.batch import Batch
 from distampi.bellman.rollouts import act, values
+from distampi.core.batch import Batch
+from distampi.core.spaces import Array
 from distampi.data.source import generator
 from distampi.logs.source import Logged
 from distampi.schemes import check, stages
@@ -14,7 +15,6 @@ from distampi.schemes.base import Run
 from distampi.schemes.stages import ACCURATE, Score
 from distampi.schemes.state import DefaultState
 from distampi.schemes.verdict import Figures, Outcome, complaint, figures_of, finish, scored
-from distampi.spaces import Array
 
 #: The refits that show what the log's noise does to the claim.
 REFITS = 4

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from distampi.batch import Batch
 from distampi.bellman.policy import Policy
 from distampi.bellman.rollouts import Policies, act, values, with_targets
+from distampi.core.batch import Batch
+from distampi.core.spaces import Array
 from distampi.data import episodes
 from distampi.data.source import generator
 from distampi.data.stitching import Stitcher
 from distampi.rkhs.actions import class_count, classes
 from distampi.schemes.base import Run
-from distampi.spaces import Array
 
 #: An episode is cut off where the rest has this weight.
 _LEFT = 0.05

@@ -3,13 +3,13 @@
 import math
 from typing import NamedTuple
 
+from distampi.core.spaces import Box
 from distampi.evaluation import Evaluation
 from distampi.method import AMPI, Settings
 from distampi.rkhs.kernels import needs_grid
 from distampi.rkhs.nystrom import Nystrom
 from distampi.schemes.base import Run
 from distampi.schemes.regression import Regression
-from distampi.spaces import Box
 from distampi.tuning import rules, selection
 from distampi.tuning.selection import Prior
 

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from distampi.bellman.policy import Policy
+from distampi.core.errors import ProblemError
 from distampi.data.design import Design, paired_actions
 from distampi.data.simulated import Simulated
 from distampi.data.source import Draw
-from distampi.errors import ProblemError
 from distampi.evaluation import Evaluation, Rollout
 from distampi.logs.source import Logged
 from distampi.method import Settings
@@ -31,7 +31,7 @@ from distampi.schemes.limits import value_limits
 from distampi.schemes.regression import Regression
 from distampi.schemes.state import Answer, DefaultState
 from distampi.schemes.verdict import Outcome
-from distampi.solution import Status
+from distampi.solutions.solution import Status
 from distampi.tuning import rules, selection
 
 
@@ -117,7 +117,7 @@ class Default:
             if domain.average
             else max(1 - float(rows.discounts.mean()), 1 / rows.n if domain.gamma == 1 else 0)
         )
-        level_error = run.level_noise(fit, independent) / leak
+        level_error = run.offset_noise(fit, independent) / leak
 
         figures: dict[str, Any] = {"phase": phase, "reason": reason, "level_error": level_error}
         if state.stage < 0:

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distampi.batch import Batch
 from distampi.bellman.policy import Policy
 from distampi.bellman.rollouts import Feasible, values
+from distampi.core.batch import Batch
+from distampi.core.spaces import Array
 from distampi.rkhs.basis import Fit
 from distampi.rkhs.function import QFunction
-from distampi.spaces import Array
 
 MOST_FITS = 100
 #: A change of Q is taken to go on for at most so many more fits.

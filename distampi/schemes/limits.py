@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from distampi.batch import Batch
 from distampi.bellman.policy import Policy
+from distampi.core.batch import Batch
+from distampi.core.spaces import Array, Domain
 from distampi.schemes.local import Local
-from distampi.spaces import Array, Domain
 
 #: A cell that differs from those around it by so many standard errors keeps all of that.
 STANDS_OUT = 5

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from distampi.batch import Tally
 from distampi.bellman.policy import Policy
+from distampi.core.batch import Tally
+from distampi.core.spaces import Array
 from distampi.evaluation import Evaluation, Rollout
 from distampi.method import Settings
 from distampi.rkhs.basis import Fit, Precision
@@ -15,8 +16,7 @@ from distampi.rkhs.function import QFunction
 from distampi.schemes.base import Iteration, Run
 from distampi.schemes.guard import Guard
 from distampi.schemes.settling import Settling, half_life, rms
-from distampi.solution import Status
-from distampi.spaces import Array
+from distampi.solutions.solution import Status
 from distampi.tuning import rules
 from distampi.tuning.building import build
 from distampi.tuning.capacity import check_capacity, check_memory
@@ -36,7 +36,7 @@ class LiteralState:
     #: The largest |Q₀| at the probes.
     start: float = 0.0
     converged: bool = False
-    #: The standard deviation that noise leaves in the level of Q.
+    #: The standard deviation that noise leaves in the offset of Q.
     level_error: float = 0.0
     guard: dict[str, Any] = field(default_factory=dict)
     settling: dict[str, Any] = field(default_factory=dict)
@@ -138,7 +138,7 @@ class Literal:
         """
         source, k, last = self.run.source, self.state.iteration, self.state.level_error
         discount = source.domain.gamma * (1 - tally.terminated / max(tally.steps, tally.samples))
-        single, kept = self.run.level_noise(fit, tally.samples), discount**steps
+        single, kept = self.run.offset_noise(fit, tally.samples), discount**steps
         single /= 1 - discount if steps == math.inf else 1
         shared = tally.samples / source.population(tally.samples)
         earlier = single * kept * (1 - kept ** (k - 1)) / (1 - kept)

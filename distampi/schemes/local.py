@@ -13,14 +13,14 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial import KDTree
 
-from distampi.batch import Batch
+from distampi.core.batch import Batch
+from distampi.core.spaces import Actions, Array, Box, Domain
 from distampi.rkhs.actions import class_count, classes
 from distampi.rkhs.features import KernelFeatures
 from distampi.rkhs.function import QFunction
 from distampi.rkhs.kernels import Gaussian
 from distampi.rkhs.limiter import Limiter
 from distampi.rkhs.regions import Regions, group_means, partition
-from distampi.spaces import Actions, Array, Box, Domain
 
 #: The rows of an average cell, at least.
 ROWS = 6

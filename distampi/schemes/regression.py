@@ -7,13 +7,14 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from distampi.batch import Batch, Samples
 from distampi.bellman.policy import Policy
 from distampi.bellman.rollouts import Feasible, with_held_targets, with_targets
+from distampi.core.batch import Batch, Samples
+from distampi.core.errors import DivergenceError, ProblemError
+from distampi.core.spaces import Array, Box
 from distampi.data.design import SIGNS
 from distampi.data.episodes import listed
 from distampi.data.source import Archive, Draw, Fixed, Labelling, generator
-from distampi.errors import DivergenceError, ProblemError
 from distampi.evaluation import Evaluation, Rollout
 from distampi.method import Settings
 from distampi.rkhs.actions import action_count
@@ -22,7 +23,6 @@ from distampi.rkhs.function import QFunction, blend
 from distampi.rkhs.kernels import Kernel
 from distampi.schemes.base import Run
 from distampi.schemes.local import Fitted, Local, fitted
-from distampi.spaces import Array, Box
 from distampi.tuning import rules, selection
 from distampi.tuning.building import Pilot, build, spread_centers
 from distampi.tuning.capacity import check_capacity, check_memory, row_bytes

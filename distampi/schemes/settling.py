@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from distampi.spaces import Array
+from distampi.core.spaces import Array
 
 
 def rms(values: Array) -> float:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from distampi.horizon import Horizon
+from distampi.core.horizon import Horizon
 from distampi.schemes.check import Check, standard_error
 
 #: Shares of the returns' scale. A claim is accurate within the first, and leaves nothing to mend

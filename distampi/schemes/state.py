@@ -4,14 +4,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from distampi.bellman.policy import Policy
+from distampi.core.spaces import Array
 from distampi.method import Settings
 from distampi.rkhs.function import QFunction
 from distampi.rkhs.kernels import Kernel
 from distampi.schemes.base import Run
 from distampi.schemes.check import Check
 from distampi.schemes.stages import Score
-from distampi.solution import Status
-from distampi.spaces import Array
+from distampi.solutions.solution import Status
 from distampi.tuning.building import zero_q
 
 

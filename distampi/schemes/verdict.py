@@ -22,7 +22,7 @@ class Outcome(NamedTuple):
     regression: Regression
     policy: Policy
     fit: Fit
-    #: The standard deviation that noise leaves in the level of the stage's mean.
+    #: The standard deviation that noise leaves in the offset of the stage's mean.
     level_error: float
     #: Its fits, and the seconds that it has taken so far.
     fits: int

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from distampi.core.errors import StorageError
+from distampi.core.spec import differences
 from distampi.data.folder import Folder
-from distampi.errors import StorageError
 from distampi.problems.contents import Digests, changes
 from distampi.rkhs.kernels import Kernel
-from distampi.spec import differences
 from distampi.storage import snapshot
 from distampi.storage.lease import Lease
 

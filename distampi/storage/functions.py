@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 from pydantic import PositiveInt, TypeAdapter
 
-from distampi.errors import SettingsError, StorageError
-from distampi.extending import is_users
+from distampi.core.errors import SettingsError, StorageError
+from distampi.core.extending import is_users
+from distampi.core.spaces import Actions, Box
 from distampi.rkhs.actions import ActionAxis, ActionKernel, OneHot, axis_boxes, class_count
 from distampi.rkhs.features import Features, KernelFeatures
 from distampi.rkhs.function import QFunction
@@ -15,7 +16,6 @@ from distampi.rkhs.kernels import Kernel
 from distampi.rkhs.limiter import Limiter
 from distampi.rkhs.regions import Regions
 from distampi.rkhs.splines import SplineFeatures
-from distampi.spaces import Actions, Box
 
 #: A user's profile is stored at these squares, to know it again.
 _SQUARES = np.array([0.01, 0.3, 1.0, 4.0])

@@ -17,14 +17,16 @@ from typing import NamedTuple, Self
 
 import psutil
 
+from distampi.core.errors import StorageError
 from distampi.data.folder import Folder
-from distampi.errors import StorageError
 
 logger = logging.getLogger("distampi")
 
 BEAT_SECONDS = 2.0
 #: How long a file from another machine must stay unchanged to count as dead.
 SILENCE_SECONDS = 12.0
+#: How long a run that started at the same moment as another may take to give way.
+_YIELDING_SECONDS = 3.0
 #: This process's own claims that it gave up, but that the store would not let it delete.
 _ABANDONED: set[str] = set()
 
@@ -100,6 +102,14 @@ class Lease:
                 if remote.get(name, claim) != claim:
                     raise self._refuse(claim)
 
+    def _prevail(self, dead: dict[str, Claim]) -> None:
+        """Of runs that started or woke together, the first by name waits for the rest to leave."""
+        deadline = time.monotonic() + _YIELDING_SECONDS
+        while rivals := {k: claim for k, claim in self._others().items() if dead.get(k) != claim}:
+            if min(rivals) < self._name or time.monotonic() > deadline:
+                raise self._refuse(rivals[min(rivals)])
+            time.sleep(0.02)
+
     def __enter__(self) -> Self:
         self._run.require_lasting()
         dead = self._others()
@@ -107,9 +117,7 @@ class Lease:
         self._claim = self._claim._replace(term=1 + max((c.term for c in dead.values()), default=0))
         self._beat()
         try:
-            for name, claim in self._others().items():
-                if dead.get(name) != claim:  # it started, or woke, at the same moment
-                    raise self._refuse(claim)
+            self._prevail(dead)
             for name in dead:
                 with suppress(StorageError):  # its term is lower, so it does no harm
                     self._folder.remove(name)

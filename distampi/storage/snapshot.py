@@ -13,13 +13,13 @@ import numpy as np
 import pyarrow as pa
 
 from distampi.bellman.support import Support
+from distampi.core.errors import StorageError
+from distampi.core.spaces import Array, Domain
 from distampi.data.arrow import encode
 from distampi.data.folder import Folder
-from distampi.errors import StorageError
 from distampi.rkhs.actions import class_count
 from distampi.rkhs.function import QFunction
 from distampi.rkhs.kernels import Kernel
-from distampi.spaces import Array, Domain
 from distampi.storage import functions
 
 MANIFEST, FORMAT, VERSION = "solution.json", "distampi-solution", 4

@@ -6,13 +6,13 @@ import numpy as np
 
 from distampi.bellman.backups import Backup
 from distampi.bellman.policy import Policy
-from distampi.errors import SettingsError
+from distampi.core.errors import SettingsError
+from distampi.core.spaces import Array
 from distampi.logs.transitions import Transitions
 from distampi.method import AMPI
 from distampi.problems.answers import call
 from distampi.problems.protocol import Simulator
 from distampi.rkhs.function import GivenQ
-from distampi.spaces import Array
 from distampi.tuning.building import zero_q
 
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from distampi.errors import SettingsError
+from distampi.core.errors import SettingsError
+from distampi.core.spec import Spec, suggest
 from distampi.evaluation import LSTD, Rollout
 from distampi.logs.transitions import Transitions
 from distampi.method import AMPI, PaperRidge
 from distampi.rkhs.kernels import Matern
-from distampi.spec import Spec, suggest
 
 #: What a swept name such as "kernel.nu" is a part of, if the method leaves that out.
 _PARENTS: dict[str, type[Spec]] = {"evaluation": Rollout, "kernel": Matern, "ridge": PaperRidge}

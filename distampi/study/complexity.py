@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from distampi.errors import SettingsError
-from distampi.spaces import Array
+from distampi.core.errors import SettingsError
+from distampi.core.spaces import Array
 from distampi.study.rates import RESAMPLES, Interval, Row, grouped, interval, require_column
 
 

@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import Formatter, LogLocator, MaxNLocator, NullFormatter
 from scipy.special import stdtrit
 
+from distampi.core.spaces import Array
 from distampi.plots.style import COLOURS, Figure, wrapped
-from distampi.spaces import Array
 from distampi.study.rates import Rate, Row, grouped, log_size
 from distampi.study.summary import curve, mean
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
+from distampi.core.errors import SettingsError
 from distampi.data.folder import Folder
-from distampi.errors import SettingsError
 from distampi.study import store, summary, table
 from distampi.study.sheets import Sheet
 

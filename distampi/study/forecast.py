@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distampi import truth
-from distampi.ampi import solve
-from distampi.errors import AccuracyWarning
+from distampi.assessment import truth
+from distampi.core.errors import AccuracyWarning
 from distampi.method import AMPI
 from distampi.runtime.clusters import Local
-from distampi.solution import Solution
+from distampi.solutions.solution import Solution
+from distampi.solver.ampi import solve
 from distampi.study import references
 from distampi.study.measure import Bench, measure
 from distampi.study.plan import Point, Run, describe

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distampi import truth
-from distampi.ampi import solve
+from distampi.assessment import truth
 from distampi.assessment.comparison import Estimate, compare
 from distampi.bellman.policy import Policy
-from distampi.errors import AccuracyWarning, DistampiError, DivergenceError, SettingsError
+from distampi.core.errors import AccuracyWarning, DistampiError, DivergenceError, SettingsError
+from distampi.core.spaces import Discrete, Joint
 from distampi.logs.log import read_transitions
 from distampi.logs.subsample import as_log, some_rows
 from distampi.logs.transitions import Transitions
@@ -24,8 +24,8 @@ from distampi.problems.protocol import Simulator
 from distampi.rkhs.devices import Device
 from distampi.rkhs.kernels import Kernel
 from distampi.runtime.clusters import Cluster, Local
-from distampi.solution import Solution
-from distampi.spaces import Discrete, Joint
+from distampi.solutions.solution import Solution
+from distampi.solver.ampi import solve
 from distampi.study import scaling
 from distampi.study.answers import Answer
 from distampi.study.operators import Operators, initial_policy

@@ -14,15 +14,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from distampi.assessment.truth import probe_states
 from distampi.bellman import rollouts
 from distampi.bellman.backups import Backup, Greedy, Minimax
 from distampi.bellman.policy import Policy, draw
 from distampi.bellman.rollouts import consult
+from distampi.core.spaces import Array, Box, Joint
 from distampi.data.source import generator
 from distampi.problems.protocol import Simulator
 from distampi.rkhs.function import GivenQ
-from distampi.spaces import Array, Box, Joint
-from distampi.truth import probe_states
 
 #: An endless rollout is cut where the discount has fallen to this.
 _TAIL = 0.01

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distampi import preflight
-from distampi.errors import SettingsError
-from distampi.extending import IDENTITY
+from distampi.core.errors import SettingsError
+from distampi.core.extending import IDENTITY
+from distampi.core.spaces import Domain
+from distampi.core.spec import suggest
 from distampi.logs.transitions import Transitions
 from distampi.method import AMPI, check_supported
 from distampi.problems.contents import Contents, Digests
 from distampi.problems.protocol import Simulator
-from distampi.spaces import Domain
-from distampi.spec import suggest
+from distampi.solver import preflight
 from distampi.study import axes, scaling, table, variants
 from distampi.study.settings import Study
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from distampi.errors import SettingsError
-from distampi.spaces import Array
-from distampi.spec import suggest
+from distampi.core.errors import SettingsError
+from distampi.core.spaces import Array
+from distampi.core.spec import suggest
 
 LEAST_SIZES = 3
 RESAMPLES, _QUANTILES = 4000, (0.025, 0.975)

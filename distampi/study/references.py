@@ -3,12 +3,12 @@
 import logging
 from typing import Any, NamedTuple
 
-from distampi import truth
-from distampi.ampi import solve
+from distampi.assessment import truth
 from distampi.data.folder import Folder
 from distampi.logs.subsample import as_log, some_rows
 from distampi.logs.transitions import Transitions
-from distampi.solution import Solution
+from distampi.solutions.solution import Solution
+from distampi.solver.ampi import solve
 from distampi.study.plan import Point
 
 logger = logging.getLogger("distampi")

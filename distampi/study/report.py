@@ -6,16 +6,16 @@ from typing import Any
 
 import pyarrow as pa
 
-from distampi import truth
+from distampi.assessment import truth
+from distampi.core.errors import SettingsError
 from distampi.data.folder import Folder, Location
 from distampi.diagnostics import diagnose
-from distampi.errors import SettingsError
-from distampi.loading import load
 from distampi.logs import Transitions
 from distampi.method import AMPI
 from distampi.plots.drawing import draw
 from distampi.plots.slices import survey
 from distampi.plots.style import style
+from distampi.solutions.loading import load
 from distampi.study import figures, store, summary, table
 from distampi.study.axes import label
 from distampi.study.page import Page, Plate, write_page

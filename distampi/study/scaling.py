@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
+from distampi.core.spaces import Domain
 from distampi.method import AMPI, PaperRidge
 from distampi.rkhs.grid import Grid
 from distampi.rkhs.nystrom import Nystrom
-from distampi.spaces import Domain
 from distampi.tuning import rules
 
 #: About how often the m = ∞ evaluations go through their samples.

@@ -14,9 +14,9 @@ from pydantic import (
 
 from distampi import baselines
 from distampi.config import Config
-from distampi.errors import SettingsError
+from distampi.core.errors import SettingsError
+from distampi.core.spec import FROM_NUMPY, Function, Spec, suggest
 from distampi.method import AMPI
-from distampi.spec import FROM_NUMPY, Function, Spec, suggest
 
 
 def _dotted(table: Any) -> Any:

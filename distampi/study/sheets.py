@@ -6,7 +6,7 @@ import math
 import re
 from typing import Any, NamedTuple
 
-from distampi import showing
+from distampi.text import showing
 
 _LATEX = str.maketrans(
     {char: f"\\{char}" for char in "#$%&_{}"}

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from distampi.core.errors import StorageError
 from distampi.data.folder import Folder, Location
-from distampi.errors import StorageError
 from distampi.storage import checkpoints, snapshot
 from distampi.study.table import FORMAT, VERSION, tables
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from distampi.spaces import Array
+from distampi.core.spaces import Array
 from distampi.study.complexity import steps_needed
 from distampi.study.rates import LIMITED, Row, contraction, fit_rates, grouped
 from distampi.study.sheets import Sheet, number

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from distampi.core.errors import SettingsError, StorageError
 from distampi.data.folder import Folder, Location
-from distampi.errors import SettingsError, StorageError
-from distampi.loading import load
 from distampi.logs.transitions import Transitions
 from distampi.method import AMPI
-from distampi.preflight import check_device
 from distampi.problems.contents import changes
 from distampi.rkhs import devices
 from distampi.rkhs.devices import Device
 from distampi.runtime.clusters import Cluster, Local
 from distampi.runtime.starting import chosen_cluster
+from distampi.solutions.loading import load
+from distampi.solver.preflight import check_device
 from distampi.storage.checkpoints import refuse_other_code
 from distampi.storage.lease import Lease
 from distampi.study import scaling, store

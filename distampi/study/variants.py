@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from distampi.config import Built, Config, Imported, is_factory
-from distampi.errors import SettingsError
+from distampi.core.errors import SettingsError
+from distampi.core.spec import Spec, suggest
 from distampi.logs.transitions import Transitions
 from distampi.method import AMPI
-from distampi.spec import Spec, suggest
 from distampi.study.axes import PROBLEM, kind_of, label
 
 

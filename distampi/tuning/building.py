@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distampi.batch import Batch
-from distampi.compiling import INT, compiled, reads
+from distampi.core.batch import Batch
+from distampi.core.errors import SettingsError
+from distampi.core.spaces import Array, Box, Domain
 from distampi.data.source import Fixed, Law, generator
-from distampi.errors import SettingsError
 from distampi.method import AMPI, Settings
 from distampi.rkhs import devices
 from distampi.rkhs.actions import ActionFeatures, ActionKernel, OneHot
@@ -21,7 +21,7 @@ from distampi.rkhs.kernels import Kernel
 from distampi.rkhs.nystrom import Nystrom, NystromBasis
 from distampi.rkhs.splines import SplineFeatures
 from distampi.runtime.pool import Pool, Pooled
-from distampi.spaces import Array, Box, Domain
+from distampi.system.compiling import INT, compiled, reads
 from distampi.tuning import rules
 from distampi.tuning.rules import kernel_axes
 

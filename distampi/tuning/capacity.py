@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from distampi import machine
+from distampi.core.errors import TooLargeError
+from distampi.core.spaces import Domain
 from distampi.data.source import Law
-from distampi.errors import TooLargeError
 from distampi.evaluation import Falkon
 from distampi.evaluation.fixed_point import DEPTH
 from distampi.method import Settings
@@ -15,7 +15,7 @@ from distampi.rkhs.actions import OneHot
 from distampi.rkhs.basis import Basis
 from distampi.rkhs.grid import Grid
 from distampi.runtime.pool import Pool
-from distampi.spaces import Domain
+from distampi.system import machine
 from distampi.tuning.building import pilot_blocks, split_kernel
 from distampi.tuning.rules import kernel_axes
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from distampi import machine
+from distampi.core.spaces import Array
 from distampi.rkhs.features import KernelFeatures
-from distampi.spaces import Array
+from distampi.system import machine
 
 #: The quick way leaves out the directions in which the centres' kernel is smaller than this.
 _FAINT = 1e-9

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from distampi.core.spaces import Box, Domain
 from distampi.data.source import Law, generator
 from distampi.evaluation import Evaluation, Rollout
 from distampi.method import AMPI, PaperRidge, Settings, grid_obstacle
@@ -11,7 +12,6 @@ from distampi.rkhs.actions import action_count
 from distampi.rkhs.grid import MOST_AXES, Grid
 from distampi.rkhs.kernels import Kernel, Matern, needs_grid
 from distampi.rkhs.nystrom import Nystrom
-from distampi.spaces import Box, Domain
 
 #: A grid that needs more bytes than this is used only when it is asked for.
 _AUTOMATIC_GRID = 2**30

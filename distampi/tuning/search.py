@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distampi import budget
-from distampi.batch import Batch
+from distampi.core.batch import Batch
+from distampi.core.spaces import Array, Box, Domain
 from distampi.rkhs.features import KernelFeatures
 from distampi.rkhs.kernels import Gaussian, Kernel, Matern
-from distampi.spaces import Array, Box, Domain
+from distampi.system import budget
 from distampi.tuning.designs import Designs
 
 _RIDGES = np.geomspace(1e-12, 1, 49)

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from distampi.batch import Batch
+from distampi.core.batch import Batch
+from distampi.core.spaces import Box, Domain
 from distampi.method import AMPI, Settings
 from distampi.rkhs.actions import action_count
 from distampi.rkhs.basis import Basis, Fit
 from distampi.rkhs.grid import MOST_AXES, ridge_for
 from distampi.rkhs.kernels import CLOSED_FORMS, Kernel, Matern, needs_grid
-from distampi.spaces import Box, Domain
 from distampi.tuning import rules
 from distampi.tuning.search import Search, scaled
 

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field, PlainSerializer
 
-from distampi.errors import SettingsError
-from distampi.spaces import Box, Gamma
-from distampi.spec import Function, Spec
+from distampi.core.errors import SettingsError
+from distampi.core.spaces import Box, Gamma
+from distampi.core.spec import Function, Spec
 
 if TYPE_CHECKING:
     from distampi.problems.gym.problem import Environment

@@ -3,9 +3,9 @@
 import numpy as np
 from gymnasium import spaces
 
-from distampi.errors import ProblemError
+from distampi.core.errors import ProblemError
+from distampi.core.spaces import Array, Box, Discrete
 from distampi.problems.gym.making import Env, name_of
-from distampi.spaces import Array, Box, Discrete
 
 
 class Actions:

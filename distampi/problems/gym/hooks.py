@@ -9,10 +9,10 @@ from typing import Any, Self
 import numpy as np
 from gymnasium.envs import classic_control
 
-from distampi.errors import ProblemError
+from distampi.core.errors import ProblemError
+from distampi.core.spaces import Array, Box
 from distampi.problems.gym.making import Env, name_of
 from distampi.problems.gym.observations import discrete_box
-from distampi.spaces import Array, Box
 
 
 def refusal(env: Env, cause: str) -> ProblemError:

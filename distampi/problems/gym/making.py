@@ -12,8 +12,8 @@ import gymnasium
 from gymnasium import wrappers
 from gymnasium.envs.registration import load_env_creator
 
-from distampi.errors import ProblemError, SettingsError
-from distampi.spec import resolve
+from distampi.core.errors import ProblemError, SettingsError
+from distampi.core.spec import resolve
 
 Env: TypeAlias = gymnasium.Env[Any, Any]
 Make: TypeAlias = Callable[[], Env]

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from distampi.spaces import MOST_CATEGORIES, Box
+from distampi.core.spaces import MOST_CATEGORIES, Box
 
 
 def _ends(space: Any) -> list[tuple[int, int] | None]:

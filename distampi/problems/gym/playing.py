@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from gymnasium.wrappers import TimeLimit
 
-from distampi.errors import SettingsError
+from distampi.core.errors import SettingsError
+from distampi.core.spaces import Array
 from distampi.problems.gym.making import Env, Make, layers, name_of
-from distampi.spaces import Array
 
 #: Episodes that run side by side, so that the solution is asked for many actions at once.
 _ABREAST = 128

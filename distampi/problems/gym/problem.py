@@ -7,7 +7,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from distampi.errors import ProblemError, SettingsError
+from distampi.core.errors import ProblemError, SettingsError
+from distampi.core.spaces import Array, Domain
 from distampi.problems.gym.actions import Actions
 from distampi.problems.gym.hooks import Hooks
 from distampi.problems.gym.making import Env, Make, layers, name_of
@@ -15,7 +16,6 @@ from distampi.problems.gym.playing import play
 from distampi.problems.gym.stepping import Single
 from distampi.problems.gym.trial import Trial
 from distampi.problems.gym.verifying import vector_form, verify
-from distampi.spaces import Array, Domain
 
 
 class Acting(Protocol):

@@ -6,10 +6,10 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
+from distampi.core.spaces import Array
 from distampi.problems.gym.hooks import Hooks
 from distampi.problems.gym.making import Env, name_of, stripped
 from distampi.problems.stepwise import step_each
-from distampi.spaces import Array
 
 #: The fewest and the most states that a vector environment is made for.
 _NARROWEST, _WIDEST = 64, 4096

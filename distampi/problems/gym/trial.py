@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from distampi.errors import ProblemError, SettingsError
+from distampi.core.errors import ProblemError, SettingsError
+from distampi.core.spaces import Array, Box
 from distampi.problems.gym.actions import Actions
 from distampi.problems.gym.hooks import Hooks, refusal
 from distampi.problems.gym.making import Env, name_of
 from distampi.problems.gym.observations import discrete_box
-from distampi.spaces import Array, Box
 
 #: The record has at least the first number of steps. It goes on to the end of its first episode,
 #: where a hidden clock shows, but not past the second.

@@ -5,13 +5,13 @@ import warnings
 
 import numpy as np
 
-from distampi.errors import ProblemError
+from distampi.core.errors import ProblemError
+from distampi.core.spaces import Array
 from distampi.problems.gym.hooks import refusal
 from distampi.problems.gym.making import layers, loaded, name_of
 from distampi.problems.gym.stepping import Single, Vector
 from distampi.problems.gym.trial import Move, Trial
 from distampi.problems.stepwise import step_each
-from distampi.spaces import Array
 
 #: How many states are drawn from the box, of which random episodes cover little.
 _DRAWN = 150

@@ -12,17 +12,17 @@ from typing import Any, NamedTuple
 
 import ray
 
-from distampi import compiling
-from distampi.errors import ClusterError
+from distampi.core.errors import ClusterError
 from distampi.problems.checker import hidden_noise
 from distampi.rkhs.devices import Device
 from distampi.runtime.clusters import Ray
 from distampi.runtime.failure import Failure
 from distampi.runtime.pool import Order, add
 from distampi.runtime.processes import ProcessLost, ProcessPool
+from distampi.system import compiling
 
 
-class Badge(NamedTuple):
+class WorkerInfo(NamedTuple):
     """Who an actor is, and how many bytes of batches it can hold."""
 
     node: str
@@ -46,7 +46,7 @@ class Request(NamedTuple):
 class Actor:
     """Ray never restarts it: one that lost its running total would give a wrong sum."""
 
-    def start(self, packed: bytes, settings: Ray, device: Device, cpus: int) -> Badge:
+    def start(self, packed: bytes, settings: Ray, device: Device, cpus: int) -> WorkerInfo:
         """The user's code loads here, because a constructor's error looks like a crash."""
         (source, _), budget = unpack(packed), settings.worker_budget() * cpus // settings.cpus
         spill, self._lifeline = _mortal_folder(settings.spill)
@@ -61,7 +61,7 @@ class Actor:
         noise = (
             None if getattr(source, "repeatable", True) else hidden_noise(source.simulator.problem)
         )
-        return Badge(node, os.getpid(), *self._pool.store.capacity(), noise, cpus)
+        return WorkerInfo(node, os.getpid(), *self._pool.cache.capacity(), noise, cpus)
 
     def apply(
         self, request: Request, blocks: list[range], first: bool, report: bool

@@ -9,9 +9,9 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from distampi import machine
-from distampi.errors import SettingsError
+from distampi.core.errors import SettingsError
 from distampi.problems.contents import is_installed
+from distampi.system import machine
 
 #: What Ray's job server accepts.
 MOST_BYTES = 100 * 2**20

@@ -19,11 +19,11 @@ from ray._private import ray_constants
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 from ray._private.utils import read_ray_address
 
-from distampi import machine
-from distampi.errors import ClusterError
+from distampi.core.errors import ClusterError
 from distampi.rkhs import devices
 from distampi.runtime.clusters import Ray
 from distampi.runtime.processes import WORKER_BYTES
+from distampi.system import machine
 
 logger = logging.getLogger("distampi")
 

@@ -21,8 +21,8 @@ from packaging.utils import canonicalize_name
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobStatus, JobSubmissionClient
 
+from distampi.core.errors import ClusterError, SettingsError
 from distampi.data.folder import Folder
-from distampi.errors import ClusterError, SettingsError
 from distampi.runtime.ray import bundle, survey
 from distampi.runtime.ray.connection import CONNECT_SECONDS, environment, token_needed, unreachable
 

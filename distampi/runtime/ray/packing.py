@@ -9,14 +9,14 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from distampi import machine
-from distampi.errors import ClusterError
+from distampi.core.errors import ClusterError
 from distampi.rkhs.devices import Device
 from distampi.runtime.clusters import Local, Ray
 from distampi.runtime.modules import by_value
 from distampi.runtime.ray import shipping
 from distampi.runtime.ray.actor import unpack
 from distampi.runtime.ray.connection import connected
+from distampi.system import machine
 
 #: Tasks that wait in Ray's queue keep every core busy, and show an autoscaler the demand.
 _QUEUED = 2000

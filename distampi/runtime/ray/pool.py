@@ -8,24 +8,24 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from distampi import machine
-from distampi.batch import Tally
+from distampi.core.batch import Tally
+from distampi.core.errors import ClusterError
 from distampi.data.source import Source
-from distampi.errors import ClusterError
 from distampi.rkhs.devices import Device
 from distampi.runtime.clusters import Ray
 from distampi.runtime.pool import Order, add
 from distampi.runtime.ray import shipping
 from distampi.runtime.ray.actor import Request
 from distampi.runtime.ray.connection import connected
-from distampi.runtime.ray.crew import Crew, Member, outcome
-from distampi.runtime.ray.schedule import OVERDUE_SECONDS, STRIKES, Record, Schedule
+from distampi.runtime.ray.schedule import OVERDUE_SECONDS, RETRIES, Record, Schedule
+from distampi.runtime.ray.workers import Member, Workers, outcome
+from distampi.system import machine
 
 #: The most totals that an actor adds at once, and that the head ever receives for one sum.
 FAN_IN, HEAD_FAN_IN = 16, 4
 
-#: Crews that outlive a pool, by their settings and device, and what stops them.
-Lease = tuple[dict[tuple[Ray, Device], Crew], ExitStack]
+#: Workers that outlive a pool, by their settings and device, and what stops them.
+Lease = tuple[dict[tuple[Ray, Device], Workers], ExitStack]
 Totals = list[tuple[Member, Any]]
 
 
@@ -37,39 +37,39 @@ def ray_pool(
     cargo = source, list(filter(callable, code))
     grouped = device == "cpu" and getattr(source, "repeatable", True)
     with shipping.packed(cargo, source.name, code) as packed, ExitStack() as own:
-        crews, exits = lease or ({}, own)
-        if crew := crews.get((settings, device)):
-            crew.reassign(packed)
+        groups, exits = lease or ({}, own)
+        if workers := groups.get((settings, device)):
+            workers.reassign(packed)
         else:
             exits.enter_context(connected(settings, device))
-            crew = crews[settings, device] = Crew(settings, packed, device, grouped=grouped)
-            exits.callback(crew.disband)
+            workers = groups[settings, device] = Workers(settings, packed, device, grouped=grouped)
+            exits.callback(workers.stop_all)
         with machine.blas_threads(1):
-            crew.assemble()
-            yield RayPool(crew, settings)
+            workers.assemble()
+            yield RayPool(workers, settings)
 
 
 class RayPool:
-    def __init__(self, crew: Crew, settings: Ray) -> None:
-        self.crew, self._settings = crew, settings
+    def __init__(self, workers: Workers, settings: Ray) -> None:
+        self.workers, self._settings = workers, settings
         self._records: dict[bool, Record] = {}
         #: The totals that the head has received.
         self.received = 0
 
     @property
     def device(self) -> Device:
-        return self.crew.device
+        return self.workers.device
 
     @property
     def recoveries(self) -> int:
-        return self.crew.losses
+        return self.workers.losses
 
     @property
     def threads(self) -> int:
-        return sum(member.badge.cpus for member in self.crew.members) or self._settings.cpus
+        return sum(member.info.cpus for member in self.workers.members) or self._settings.cpus
 
     def capacity(self) -> int:
-        return self.crew.capacity()
+        return self.workers.capacity()
 
     def _record(self, order: Order) -> Record:
         kept = bool(order.key)
@@ -82,7 +82,7 @@ class RayPool:
             if before and before.order.draw.rows(1) == order.draw.rows(1):
                 record.hints = before.paces
             if kept:
-                for member in self.crew.members:
+                for member in self.workers.members:
                     member.holds.clear()
         return self._records[kept]
 
@@ -91,10 +91,10 @@ class RayPool:
     ) -> tuple[Any, Tally]:
         record = self._record(order)
         request = ray.put(Request([record.reference], function, args))
-        schedule = Schedule(self.crew, self._settings, record, request, function, blocks)
+        schedule = Schedule(self.workers, self._settings, record, request, function, blocks)
         fruitless = 0
-        while fruitless < STRIKES:
-            totals, losses = schedule.totals(), self.crew.losses
+        while fruitless < RETRIES:
+            totals, losses = schedule.totals(), self.workers.losses
             if (result := self._reduce(list(totals.items()))) is not None:
                 return result
             # Something was lost on the way up. Actors keep their totals, so only a dead one's
@@ -107,9 +107,9 @@ class RayPool:
                 elif isinstance(error := outcome(ping), RayError):
                     schedule.lose(member, error)
             schedule.forget_totals()
-            fruitless += self.crew.losses == losses
+            fruitless += self.workers.losses == losses
         raise ClusterError(
-            f"The workers answer, but their sums failed to arrive {STRIKES} times. Check that the "
+            f"The workers answer, but their sums failed to arrive {RETRIES} times. Check that the "
             "nodes can reach each other's object stores, or raise Ray(timeout=...)."
         )
 
@@ -146,6 +146,6 @@ def _groups(totals: Totals) -> list[Totals]:
     """The groups for one level of the tree: within nodes until each has one total, then across."""
     nodes: dict[str, Totals] = {}
     for member, total in totals:
-        nodes.setdefault(member.badge.node, []).append((member, total))
+        nodes.setdefault(member.info.node, []).append((member, total))
     lots = list(nodes.values()) if len(nodes) < len(totals) else [totals]
     return [lot[start : start + FAN_IN] for lot in lots for start in range(0, len(lot), FAN_IN)]

@@ -15,15 +15,15 @@ from typing import Any, NamedTuple
 import ray
 from ray.exceptions import RayError
 
-from distampi.errors import ClusterError
+from distampi.core.errors import ClusterError
 from distampi.runtime.clusters import Ray
 from distampi.runtime.pool import Order
-from distampi.runtime.ray.crew import Crew, Member, finished, outcome
+from distampi.runtime.ray.workers import Member, Workers, finished, outcome
 
 #: The seconds that a worker may be overdue, and may take for a block while none has been timed.
 OVERDUE_SECONDS, FIRST_BLOCK_SECONDS = 60.0, 600.0
 #: The workers that one block may take down before the run ends.
-STRIKES = 4
+RETRIES = 4
 #: A call is kept this short, so that deadlines stay tight and newcomers find work.
 _CALL_SECONDS = 2.0
 #: The part of its share that a worker of known pace gets in its first call. Calls cost time.
@@ -61,7 +61,7 @@ class Record:
     #: The paces of the order before, if its blocks were alike. They size calls, but not deadlines.
     hints: dict[tuple[Any, bool], dict[Member, float]] = field(default_factory=dict)
     #: The workers that were lost in a row with only this block in hand.
-    strikes: Counter[int] = field(default_factory=Counter)
+    retries: Counter[int] = field(default_factory=Counter)
 
 
 class _Call(NamedTuple):
@@ -75,15 +75,21 @@ class _Call(NamedTuple):
 
 class Schedule:
     def __init__(
-        self, crew: Crew, settings: Ray, record: Record, request: Any, function: Any, blocks: range
+        self,
+        workers: Workers,
+        settings: Ray,
+        record: Record,
+        request: Any,
+        function: Any,
+        blocks: range,
     ) -> None:
-        self._crew, self._settings, self._record = crew, settings, record
+        self._workers, self._settings, self._record = workers, settings, record
         self._request = request
         self._paces = {making: record.paces[function, making] for making in (False, True)}
         self._hints = {making: record.hints.get((function, making), {}) for making in (False, True)}
         self._own: dict[Member, list[range]] = {}
         if record.order.key:
-            for member in crew.members:
+            for member in workers.members:
                 clipped = (range(r.start, min(r.stop, blocks.stop)) for r in member.holds)
                 self._own[member] = [part for part in clipped if part]
         held = sorted((part for own in self._own.values() for part in own), key=lambda r: r.start)
@@ -105,9 +111,9 @@ class Schedule:
     def totals(self) -> dict[Member, Any]:
         """Work until every block is in some member's total, and return references to those."""
         while True:
-            self._crew.tend(0.0 if self._crew.members else 0.2)
+            self._workers.tend(0.0 if self._workers.members else 0.2)
             busy = {call.member for call in self._calls.values()}
-            for member in self._crew.members:
+            for member in self._workers.members:
                 if member not in busy:
                     self._assign(member)
             if self._calls:
@@ -121,14 +127,14 @@ class Schedule:
 
     def _portion(self, member: Member, making: bool) -> int:
         """How many blocks to give it in one call."""
-        cpus, members, paces = member.badge.cpus, len(self._crew.members), self._paces[making]
+        cpus, members, paces = member.info.cpus, len(self._workers.members), self._paces[making]
         hints = self._hints[making]
         if not (pace := paces.get(member) or hints.get(member)):
             return cpus  # one for each core, to learn its pace
-        # The head answers some 500 calls a second, so a large crew gets longer ones.
+        # The head answers some 500 calls a second, so many workers get longer ones.
         count = max(_CALL_SECONDS, members / 100) / pace
         if making and member not in paces:  # most of the share that it earned last time
-            speeds = sum(1 / hints.get(other, pace) for other in self._crew.members)
+            speeds = sum(1 / hints.get(other, pace) for other in self._workers.members)
             count = min(count, _AT_ONCE * self._at_first / pace / speeds)
         elif making:  # half of a fair share of what is left, so that all finish together
             count = min(count, min(paces.values()) / pace * _length(self._open) / (2 * members))
@@ -141,20 +147,20 @@ class Schedule:
         elif self._suspects:
             # An empty call comes first. Otherwise the idle actors of a dead node would each be
             # handed the same block in turn, and it would take the blame for them all.
-            if member.vouched == self._crew.losses:
+            if member.vouched == self._workers.losses:
                 blocks = take(self._suspects, 1)
         elif self._open:
             blocks = take(self._open, self._portion(member, making))
         elif member not in self._counted or member in self._totals:
             return
         # It reports its total if the others may well take all that is left.
-        few = _length(self._open) < sum(each.badge.cpus for each in self._crew.members)
+        few = _length(self._open) < sum(each.info.cpus for each in self._workers.members)
         last = few and not (self._suspects or self._own.get(member))
         self._totals.pop(member, None)
         apply = member.handle.apply.options(num_returns=2)
         receipt, total = apply.remote(self._request, blocks, member not in self._counted, last)
         self._calls[receipt] = _Call(
-            member, blocks, making, time.monotonic(), self._crew.losses, total if last else None
+            member, blocks, making, time.monotonic(), self._workers.losses, total if last else None
         )
 
     def _listen(self) -> None:
@@ -174,7 +180,7 @@ class Schedule:
                 self.lose(call.member, "it stopped answering")
             elif self._straggles(call, now - call.sent) and not ray.wait([receipt], timeout=0)[0]:
                 del self._calls[receipt]
-                self._crew.bench(call.member, receipt, deadline)
+                self._workers.bench(call.member, receipt, deadline)
                 self._late += call.blocks
                 self._reopen(call.member, call.blocks)
 
@@ -182,7 +188,7 @@ class Schedule:
         """Whether the members that have finished could have done all of its share by now."""
         if seconds < LATE_SECONDS or self._open or self._suspects:
             return False
-        idle, member = len(self._crew.members) - len(self._calls), call.member
+        idle, member = len(self._workers.members) - len(self._calls), call.member
         making = [
             pace for (_, made), of in self._record.paces.items() if made for pace in of.values()
         ]
@@ -210,13 +216,13 @@ class Schedule:
         spent, done = spent + seconds, done + _length(call.blocks)
         self._timed[member, call.making] = spent, done
         self._paces[call.making][member] = spent / done
-        self._record.strikes.pop(call.blocks[0][0], None)
+        self._record.retries.pop(call.blocks[0][0], None)
         if call.making and self._record.order.key:
             member.holds.extend(call.blocks)
 
     def lose(self, member: Member, reason: object) -> None:
         """Put all of a member's blocks back in the queue."""
-        self._crew.dismiss(member, reason)
+        self._workers.dismiss(member, reason)
         self._reopen(member, [])
         for receipt, call in list(self._calls.items()):
             if call.member is member:
@@ -226,10 +232,10 @@ class Schedule:
                     self._blame(call.blocks[0][0], reason)
 
     def _blame(self, block: int, reason: object) -> None:
-        self._record.strikes[block] += 1
-        if self._record.strikes[block] >= STRIKES:
+        self._record.retries[block] += 1
+        if self._record.retries[block] >= RETRIES:
             raise ClusterError(
-                f"{STRIKES} workers in a row were lost on {self._record.order.draw.describe(block)}"
+                f"{RETRIES} workers in a row were lost on {self._record.order.draw.describe(block)}"
                 ". The simulator may crash, hang or run out of memory there: run it with "
                 "da.Local() to see why. If it is only slow, raise Ray(timeout=...). "
                 f"The last loss: {reason}"

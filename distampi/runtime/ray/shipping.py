@@ -6,7 +6,7 @@ from typing import Any
 
 from ray import cloudpickle
 
-from distampi.errors import ProblemError
+from distampi.core.errors import ProblemError
 from distampi.runtime.modules import by_value
 
 

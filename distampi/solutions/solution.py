@@ -14,19 +14,20 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 import numpy as np
 import pyarrow as pa
 
-from distampi import machine, naming, showing
 from distampi.bellman.policy import Choice, Policy, draw
 from distampi.bellman.rollouts import Feasible, consult, unmasked
+from distampi.core.errors import SettingsError
+from distampi.core.spaces import Array, Box, Discrete, Domain, Joint
+from distampi.core.spec import plain
 from distampi.data.folder import Folder, Location
 from distampi.data.scale import scale_of, unscaled
-from distampi.errors import SettingsError
 from distampi.method import Settings
 from distampi.problems.hints import NAMES
 from distampi.rkhs import devices
 from distampi.rkhs.function import QFunction
-from distampi.spaces import Array, Box, Discrete, Domain, Joint
-from distampi.spec import plain
 from distampi.storage import checkpoints, snapshot
+from distampi.system import machine
+from distampi.text import naming, showing
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

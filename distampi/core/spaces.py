@@ -16,9 +16,9 @@ from pydantic import (
     model_validator,
 )
 
-from distampi.errors import SettingsError
-from distampi.horizon import Horizon
-from distampi.spec import FROM_NUMPY, Spec
+from distampi.core.errors import SettingsError
+from distampi.core.horizon import Horizon
+from distampi.core.spec import FROM_NUMPY, Spec
 
 MOST_ACTION_AXES = 3
 MOST_PERIODS, MOST_CATEGORIES = 100_000, 1024

@@ -6,8 +6,8 @@ from typing import Any, ClassVar, Self
 
 from pydantic import model_serializer
 
-from distampi.errors import SettingsError
-from distampi.spec import Spec, differences, resolve, wrong_kind
+from distampi.core.errors import SettingsError
+from distampi.core.spec import Spec, differences, resolve, wrong_kind
 
 #: The context of a dump that says what a run is. There a class is known without its module.
 IDENTITY = "identity"

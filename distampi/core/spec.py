@@ -15,7 +15,7 @@ from pydantic import (
     ValidationError,
 )
 
-from distampi.errors import SettingsError
+from distampi.core.errors import SettingsError
 
 _WRONG_KIND = ("union_tag_not_found", "union_tag_invalid", "model_attributes_type", "model_type")
 

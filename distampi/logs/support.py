@@ -1,4 +1,4 @@
-"""Where a log holds evidence about each action.
+"""Where a log has support for each action.
 
 Q at an action that was never tried near a state is the kernel's guess, and a maximum would seek out
 such guesses. So the states are cut into regions wherever the logged actions change, and each region
@@ -13,16 +13,16 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from distampi.bellman.support import Support
-from distampi.compiling import compiled, reads, writes
+from distampi.core.spaces import Array, Joint
 from distampi.logs.transitions import Transitions
 from distampi.rkhs.actions import class_count, classes
-from distampi.spaces import Array, Joint
+from distampi.system.compiling import compiled, reads, writes
 
 #: `_CUTS` must be a power of two.
 _DEPTH, _CUTS, _SLANTS, _LEAST_ROWS = 12, 32, 4, 16
 #: Down to here it also cuts where no single cut shows anything, as on a chessboard.
 _BLIND_DEPTH = 4
-#: An action has evidence if it is this common beside the region's commonest, or if at its share the
+#: An action has support if it is this common beside the region's commonest, or if at its share the
 #: whole log would hold so many rows for each axis. Either way it needs a few rows in the region.
 _COMMON, _FOR_EACH_AXIS, _FEWEST = 0.1, 128, 8
 #: One is common unless it has clearly less than this share of the commonest one's rows.
@@ -31,16 +31,16 @@ _USUAL = 0.25
 _NEIGHBOURS, _SURE = 2048, 3
 
 
-class Evidence(NamedTuple):
-    #: None if every action has evidence everywhere.
+class Supports(NamedTuple):
+    #: None if every action has support everywhere.
     support: Support | None
     #: Whether the actions look uniform, whatever the state.
     uniform: bool
-    #: The actions that are common where they are taken. None if all with evidence are.
+    #: The actions that are common where they are taken. None if all with support are.
     common: Support | None
 
 
-_WEIGHED: WeakKeyDictionary[Transitions, Evidence] = WeakKeyDictionary()
+_WEIGHED: WeakKeyDictionary[Transitions, Supports] = WeakKeyDictionary()
 
 
 def _likelihood(counts: Array) -> Array:
@@ -128,21 +128,21 @@ def _rectangle(allowed: Array, counts: Array) -> Array:
     return kept
 
 
-def weigh(log: Transitions) -> Evidence:
+def weigh(log: Transitions) -> Supports:
     """From the log's sample, once for each log."""
     if log not in _WEIGHED:
         _WEIGHED[log] = _grow(log)
     return _WEIGHED[log]
 
 
-def _grow(log: Transitions) -> Evidence:
+def _grow(log: Transitions) -> Supports:
     domain, sample = log.domain, log.sample
     unit, space = domain.states.to_unit(sample.states), domain.actions
     taken, count = classes(space, sample.actions), class_count(space)
     least_share = _FOR_EACH_AXIS * domain.states.dim / log.n
 
     def supported(rows: Array) -> Array:
-        """(2, classes): which have evidence, and which of those are common."""
+        """(2, classes): which have support, and which of those are common."""
         counts = np.bincount(taken[rows], minlength=count)
         top = counts.max()
         enough = max(min(_COMMON * top, least_share * len(rows)), min(_FEWEST, top / 4))
@@ -184,4 +184,4 @@ def _grow(log: Transitions) -> Evidence:
     allowed, common = masks.swapaxes(0, 1)
     support = tree(allowed[:1] if (allowed == allowed[0]).all() else allowed)
     rare = (allowed != common).any()
-    return Evidence(None if allowed.all() else support, uniform, tree(common) if rare else None)
+    return Supports(None if allowed.all() else support, uniform, tree(common) if rare else None)

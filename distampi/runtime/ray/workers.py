@@ -1,4 +1,4 @@
-"""The actors of a run: hiring them, replacing those that are lost, and growing with the cluster."""
+"""The actors of a run: starting them, replacing the lost ones, and growing with the cluster."""
 
 import json
 import logging
@@ -21,12 +21,12 @@ from ray.exceptions import (
 from ray.experimental.internal_kv import _internal_kv_get
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from distampi.errors import ClusterError, DistampiError
+from distampi.core.errors import ClusterError, DistampiError
 from distampi.problems.checker import refuse_repeats
 from distampi.rkhs.devices import Device
 from distampi.runtime.clusters import Ray
 from distampi.runtime.failure import Failure
-from distampi.runtime.ray.actor import Actor, Badge
+from distampi.runtime.ray.actor import Actor, WorkerInfo
 
 logger = logging.getLogger("distampi")
 
@@ -40,10 +40,10 @@ FEW = 4
 @dataclass(eq=False)
 class Member:
     handle: Any
-    badge: Badge
+    info: WorkerInfo
     #: The blocks of the current order that it holds.
     holds: list[range] = field(default_factory=list)
-    #: The crew's losses when it was sent the last call that it answered. If there have been
+    #: The losses of workers when it was sent the last call that it answered. If there have been
     #: more since, it may have died with them.
     vouched: int = 0
 
@@ -79,7 +79,7 @@ def finished(references: list[Any], seconds: float) -> list[Any]:
     return ready
 
 
-class Crew:
+class Workers:
     def __init__(self, settings: Ray, packed: bytes, device: Device, *, grouped: bool) -> None:
         self._grouped = grouped and settings.cpus == 1
         #: The actors that serve a whole node, each with that node and its cores.
@@ -153,7 +153,7 @@ class Crew:
         self._wanted = wanted + single
 
     def tend(self, seconds: float = 0.0) -> None:
-        """Hire up to the size wanted, and take on those that are ready, waiting a while for one."""
+        """Start as many as are wanted, and take on the ready ones, waiting a while for one."""
         now = time.monotonic()
         self._recall(now)
         if now > self._next_census:
@@ -183,7 +183,7 @@ class Crew:
 
     def bench(self, member: Member, receipt: Any, deadline: float) -> None:
         """Go on without a member until it has finished this call."""
-        logger.info("worker %d on node %.8s is behind", member.badge.pid, member.badge.node)
+        logger.info("worker %d on node %.8s is behind", member.info.pid, member.info.node)
         self.members.remove(member)
         member.holds.clear()
         self._benched[receipt] = member, deadline
@@ -220,19 +220,19 @@ class Crew:
         )
 
     def _welcome(self, reference: Any) -> None:
-        badge = outcome(reference)
+        info = outcome(reference)
         handle = self._starting.pop(reference)
-        if not isinstance(badge, RayError):
-            self.members.append(Member(handle, badge))
+        if not isinstance(info, RayError):
+            self.members.append(Member(handle, info))
             self._failed_start = None
-            if badge.noise:
-                self._noises.append(badge.noise)
+            if info.noise:
+                self._noises.append(info.noise)
                 refuse_repeats(self._noises)
             return
         self._kill(handle)
-        self._failed_start = badge
+        self._failed_start = info
         # The constructor is empty, so it fails only where distampi cannot be imported.
-        if getattr(badge, "actor_init_failed", False) and not self.members:
+        if getattr(info, "actor_init_failed", False) and not self.members:
             raise self._failure()
 
     def _kill(self, handle: Any) -> None:
@@ -241,7 +241,7 @@ class Crew:
 
     def dismiss(self, member: Member, reason: object) -> None:
         """Give a worker up. It is killed, because one that was only frozen would carry on."""
-        node, pid, *_ = member.badge
+        node, pid, *_ = member.info
         why = str(reason).strip().partition("\n")[0]
         logger.warning("lost worker %d on node %.8s; rebuilding its blocks (%s)", pid, node, why)
         self._kill(member.handle)
@@ -253,10 +253,10 @@ class Crew:
         """The bytes of batches that the members can hold. Those of a node share its disk."""
         while not self.members:
             self.tend(0.2)
-        disks = {member.badge.node: member.badge.disk for member in self.members}
-        return sum(member.badge.memory for member in self.members) + sum(disks.values())
+        disks = {member.info.node: member.info.disk for member in self.members}
+        return sum(member.info.memory for member in self.members) + sum(disks.values())
 
-    def disband(self) -> None:
+    def stop_all(self) -> None:
         try:
             with suppress(RayError):
                 closing = [member.handle.close.remote() for member in self.members]

@@ -5,11 +5,14 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from distampi.rkhs.cuda.products import Products
-from distampi.rkhs.cuda.runtime import Runtime
+from distampi.core.spaces import Array
+from distampi.cuda.products import Products
+from distampi.cuda.runtime import Runtime
 from distampi.rkhs.dense import Dense
 from distampi.rkhs.features import KernelFeatures
-from distampi.spaces import Array
+
+#: cuSOLVER's is reported to fail above about 25,000 rows, so the host takes larger matrices.
+LARGEST_EIGH = 24_000
 
 
 class GpuDense(Dense):
@@ -41,6 +44,12 @@ class GpuDense(Dense):
     def cholesky(self, matrix: Any) -> Any:
         # CuPy returns it in row order, and would then copy it for every triangular solve.
         return self.xp.asfortranarray(self.xp.linalg.cholesky(self.symmetric(matrix)))
+
+    def eigh(self, matrix: Any) -> tuple[Any, Any]:
+        if len(matrix) <= LARGEST_EIGH:
+            return self.xp.linalg.eigh(matrix, UPLO="L")
+        spectrum, vectors = super().eigh(self.to_host(matrix))
+        return self.xp.asarray(spectrum), self.xp.asarray(vectors)
 
     def product(self, left: Any, right: Any) -> Any:
         return self.xp.asfortranarray((right.T @ left.T).T)

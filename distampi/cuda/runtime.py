@@ -19,11 +19,11 @@ import scipy.linalg
 from numba import cuda
 from numba.cuda.core.errors import NumbaPerformanceWarning
 
-from distampi import machine
-from distampi.errors import TooLargeError
-from distampi.rkhs.cuda.tiles import THREADS, Source, Tile
+from distampi.core.errors import TooLargeError
+from distampi.core.spaces import Array
+from distampi.cuda.tiles import THREADS, Source, Tile
 from distampi.rkhs.devices import INSTALL, NoGpuError
-from distampi.spaces import Array
+from distampi.system import machine
 
 logger = logging.getLogger("distampi")
 

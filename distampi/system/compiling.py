@@ -19,7 +19,7 @@ import numpy as np
 from llvmlite import binding
 from numba.core import caching, event, registry, types
 
-from distampi import budget
+from distampi.system import budget
 
 logger = logging.getLogger("distampi")
 _LOCK = threading.RLock()

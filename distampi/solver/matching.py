@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from distampi.core.errors import SettingsError
+from distampi.core.spaces import Array, Discrete
 from distampi.data.scale import Scale
-from distampi.errors import SettingsError
 from distampi.logs.transitions import Transitions
 from distampi.method import AMPI
-from distampi.solution import Solution, axis_order
-from distampi.spaces import Array, Discrete
+from distampi.solutions.solution import Solution, axis_order
 
 
 class _Wrapper:

@@ -5,15 +5,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distampi.batch import Batch
-from distampi.rkhs import shelf
+from distampi.core.batch import Batch
+from distampi.core.spaces import Array
+from distampi.cuda import tiles
+from distampi.cuda.runtime import Buffer, Runtime
+from distampi.cuda.tiles import Tile
+from distampi.rkhs import gpu_cache
 from distampi.rkhs.actions import OneHot
-from distampi.rkhs.cuda import tiles
-from distampi.rkhs.cuda.runtime import Buffer, Runtime
-from distampi.rkhs.cuda.tiles import Tile
 from distampi.rkhs.features import KernelFeatures, Mix
 from distampi.rkhs.function import QFunction
-from distampi.spaces import Array
+
+#: Blocks are merged up to so many rows, or entries of their mix: a launch costs the host 0.1 ms.
+MERGED = 2**19
 
 
 class _Rows(NamedTuple):
@@ -22,6 +25,15 @@ class _Rows(NamedTuple):
     pieces: Buffer
     order: Buffer
     mix: Buffer
+
+
+class _Block(NamedTuple):
+    """A batch on the GPU. Its `cuts` are its rows' `pieces`, on the host."""
+
+    points: Buffer
+    rows: _Rows
+    cuts: Array
+    targets: Buffer | None
 
 
 def _cut(first: Array, side: int) -> Array:
@@ -56,7 +68,7 @@ class Products:
         def upload() -> Buffer:
             return self.runtime.put(self.features.embed(states), self.features.precision)
 
-        return shelf.kept(states, self._embedding, upload, _size)
+        return gpu_cache.kept(states, self._embedding, upload, _size)
 
     def rows(self, mix: Mix, tile: Tile) -> _Rows:
         put = self.runtime.put
@@ -118,9 +130,8 @@ class GpuSweep:
             self._weights = runtime.put(weights, features.precision)
             self._sums = runtime.zeros(columns, *weights.shape[1:])
 
-    def queue(self, tile: Tile, states: Array, rows: _Rows, residuals: Buffer) -> None:
+    def queue(self, tile: Tile, points: Buffer, rows: _Rows, residuals: Buffer) -> None:
         """`add`, on targets that are on the GPU and become the residuals. It does not wait."""
-        points = self.products.points(states)
         self.products.apply(tiles.forward, tile, points, rows, residuals, self._weights)
         self.products.apply(tiles.adjoint, tile, points, rows, residuals, self._sums)
 
@@ -128,7 +139,7 @@ class GpuSweep:
         with self._runtime.selected():
             tile = self.products.tile(len(targets) * mix.weights.shape[1])
             residuals = self._runtime.put(targets, "float64")
-            self.queue(tile, states, self.products.rows(mix, tile), residuals)
+            self.queue(tile, self.products.points(states), self.products.rows(mix, tile), residuals)
             return self._runtime.get(residuals.array)
 
     def sums(self) -> Array:
@@ -136,39 +147,64 @@ class GpuSweep:
             return self._runtime.get(self._sums.array)
 
 
+def _merged(runtime: Runtime, blocks: list[_Block]) -> tuple[Buffer, _Rows]:
+    """Their points and rows, one block after another."""
+    if len(blocks) == 1:
+        return blocks[0].points, blocks[0].rows
+
+    def joined(arrays: Iterable[Any]) -> Buffer:
+        return runtime.lend(runtime.xp.concatenate(list(arrays)))
+
+    starts = np.cumsum([0, *(len(block.points.array) for block in blocks[:-1])]).tolist()
+    pairs = list(zip(blocks, starts, strict=True))
+    pieces = runtime.put(
+        np.vstack([block.cuts + np.array([0, start, 0]) for block, start in pairs]), "int32"
+    )
+    order = joined(block.rows.order.array + start for block, start in pairs)
+    mix = joined(block.rows.mix.array for block in blocks)
+    return joined(block.points.array for block in blocks), _Rows(pieces, order, mix)
+
+
 def residual_sums(
     runtime: Runtime, batches: Iterable[Batch], q: QFunction, with_targets: bool
 ) -> tuple[Array, float, float]:
-    """A pass of the regression. For blocks that are kept, nothing moves to or from the host.
+    """A pass of the regression. For blocks that are kept, no sample moves to or from the host.
 
-    So the host never waits, and queues the next block while the GPU works on this one.
+    So the host never waits, and queues the next blocks while the GPU works on these.
     """
     assert isinstance(q.features, KernelFeatures)
     sweep, actions, xp = GpuSweep(runtime, q.features, q.weights[None], 1), q.actions, runtime.xp
     tile = sweep.products.tile(1 if isinstance(actions, OneHot) else actions.size)
     layout = actions.space, actions.shares.tobytes(), tile.side
 
-    def queue(batch: Batch) -> tuple[Any, Any]:
-        rows = shelf.kept(
-            batch.actions,
-            layout,
-            lambda: sweep.products.rows(actions.mix(batch.actions), tile),
-            lambda rows: _size(*rows),
+    def laid_out(taken: Array) -> tuple[_Rows, Array]:
+        return sweep.products.rows(mix := actions.mix(taken), tile), _cut(mix.first, tile.side)
+
+    def uploaded(batch: Batch) -> _Block:
+        rows = gpu_cache.kept(
+            batch.actions, layout, lambda: laid_out(batch.actions), lambda both: _size(*both[0])
         )
+        targets = None
         if with_targets:
-            targets = shelf.kept(
+            targets = gpu_cache.kept(
                 batch.targets, None, lambda: runtime.put(batch.targets[None], "float64"), _size
             )
-            residuals = runtime.lend(targets.array - float(q.offset))
-        else:
-            residuals = runtime.zeros(1, batch.n)
-        sweep.queue(tile, batch.states, rows, residuals)
-        return residuals.array.sum(), xp.square(residuals.array).sum()
+        return _Block(sweep.products.points(batch.states), *rows, targets)
 
-    total = squares = 0.0
+    def queue(blocks: list[_Block]) -> Any:
+        points, rows = _merged(runtime, blocks)
+        residuals = runtime.zeros(1, len(points.array))
+        if targets := [block.targets.array for block in blocks if block.targets]:
+            residuals = runtime.lend(xp.concatenate(targets, axis=1) - float(q.offset))
+        sweep.queue(tile, points, rows, residuals)
+        return xp.stack([residuals.array.sum(), xp.square(residuals.array).sum()])
+
+    sums, waiting, count = 0.0, list[_Block](), 0
     for batch in batches:  # this runs the user's simulator, which may have its own use for CuPy
         with runtime.selected():
-            first, second = queue(batch)
-            total, squares = total + first, squares + second
+            waiting.append(uploaded(batch))
+            if (count := count + waiting[-1].rows.mix.array.size) >= MERGED:
+                sums, waiting, count = sums + queue(waiting), [], 0
     with runtime.selected():
-        return sweep.sums()[0], float(total), float(squares)
+        total, squares = runtime.get(sums + (queue(waiting) if waiting else xp.zeros(2))).tolist()
+        return sweep.sums()[0], total, squares

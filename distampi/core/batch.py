@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from distampi.spaces import Array
+from distampi.core.spaces import Array
 
 ABSENT = np.empty(0)
 

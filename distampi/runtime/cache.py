@@ -7,18 +7,18 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from distampi.batch import Batch, Tally
+from distampi.core.batch import Batch, Tally
 from distampi.data.arrow import encode, from_arrow, to_arrow
 from distampi.data.folder import Folder
-from distampi.rkhs.shelf import Shelf
+from distampi.rkhs.gpu_cache import GpuCache
 
 
-class Store:
+class BlockCache:
     """Holds the blocks of one draw. Threads may share it."""
 
-    def __init__(self, budget: int, spill: str | None, shelf: Shelf | None = None) -> None:
-        """`shelf` holds a GPU's copies of the blocks, for as long as they are stored."""
-        self.shelf = shelf
+    def __init__(self, budget: int, spill: str | None, on_gpu: GpuCache | None = None) -> None:
+        """`on_gpu` holds a GPU's copies of the blocks, for as long as they are stored."""
+        self.on_gpu = on_gpu
         self._budget, self._used = budget, 0
         self._root = Path(spill or tempfile.gettempdir()).expanduser()
         self._folder: tempfile.TemporaryDirectory[str] | None = None
@@ -39,8 +39,8 @@ class Store:
         """Add a block, or replace it."""
         record = to_arrow(batch)
         size = record.get_total_buffer_size()
-        if self.shelf:
-            self.shelf.forget(block)
+        if self.on_gpu:
+            self.on_gpu.forget(block)
         with self._lock:
             self._stamps[block] = stamp
             if block in self._blocks and not isinstance(old := self._blocks[block][0], str):
@@ -59,14 +59,14 @@ class Store:
             with pa.memory_map(record) as file:
                 record = pa.ipc.open_file(file).get_batch(0)
         batch = from_arrow(record)
-        if self.shelf:
-            self.shelf.label(block, batch)
+        if self.on_gpu:
+            self.on_gpu.label(block, batch)
         return batch, tally
 
     def clear(self) -> None:
         self._blocks, self._stamps, self._used = {}, {}, 0
-        if self.shelf:
-            self.shelf.clear()
+        if self.on_gpu:
+            self.on_gpu.clear()
         if self._folder:
             self._folder.cleanup()
             self._folder = None

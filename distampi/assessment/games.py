@@ -4,15 +4,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distampi.ampi import solve
+from distampi.assessment.truth import probe_states
 from distampi.bellman.rollouts import act
-from distampi.errors import SettingsError
+from distampi.core.errors import SettingsError
+from distampi.core.spaces import Array, Discrete, Joint
 from distampi.method import AMPI
 from distampi.problems.protocol import Problem, Simulator
 from distampi.runtime.clusters import Cluster
-from distampi.solution import Solution
-from distampi.spaces import Array, Discrete, Joint
-from distampi.truth import probe_states
+from distampi.solutions.solution import Solution
+from distampi.solver.ampi import solve
 
 _STATES = 4096
 
@@ -48,7 +48,7 @@ def exploitability(
 
     `method` solves three ordinary MDPs: the two best responses, and the value of the solution's
     own mixtures. Left out, it is `AMPI` with the solution's n. The solution's Q serves only to
-    give the mixtures, so an error in its level is not mistaken for a gain.
+    give the mixtures, so an error in its offset is not mistaken for a gain.
     """
     simulator = Simulator(problem)
     ours, theirs = simulator.domain, solution.domain

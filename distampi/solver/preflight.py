@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from distampi import matching
+from distampi.core.errors import SettingsError
+from distampi.core.extending import IDENTITY
+from distampi.core.spaces import Box
 from distampi.data.simulated import Simulated
 from distampi.data.source import Source, generator
-from distampi.errors import SettingsError
-from distampi.extending import IDENTITY
 from distampi.logs.source import Logged
 from distampi.logs.transitions import Transitions
 from distampi.method import AMPI, check_supported
@@ -18,7 +18,7 @@ from distampi.problems.answers import call
 from distampi.problems.contents import Contents, steady
 from distampi.rkhs import devices
 from distampi.rkhs.kernels import needs_grid
-from distampi.spaces import Box
+from distampi.solver import matching
 from distampi.storage.checkpoints import Identity
 from distampi.tuning import capacity, rules
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import cuda
 
-from distampi.errors import SettingsError
-from distampi.rkhs.cuda.profiles import on_device
+from distampi.core.errors import SettingsError
+from distampi.cuda.profiles import on_device
 from distampi.rkhs.formulas import Formula
 
 THREADS = 128
@@ -89,6 +89,21 @@ def _pass_arguments(dtype: str, coefficients: str) -> tuple[tuple[str, int], ...
     return (dtype, 2), (dtype, 2), *rows, (coefficients, 3)
 
 
+def _allocator(tile: Tile) -> Any:
+    """Shared memory that is aligned can be read 16 bytes at once. The simulator cannot align."""
+    side, pitch, real = tile.side, tile.pitch, np.dtype(tile.dtype).type
+
+    def aligned() -> Any:
+        return cuda.shared.array((side, pitch), real, alignment=16)
+
+    def simulated() -> Any:
+        return cuda.shared.array((side, pitch), real)
+
+    return cuda.jit(device=True, inline="always")(
+        simulated if cuda.config.ENABLE_CUDASIM else aligned
+    )
+
+
 def _multiplier(tile: Tile) -> Any:
     profile, real = on_device(tile.formula), np.dtype(tile.dtype).type
     own, dim, sums = tile.own, tile.dim, tile.sums
@@ -127,7 +142,7 @@ def forward(tile: Tile) -> Source:
     """residuals[c] −= Φ·weights[c]. The grid is (pieces, tiles of centres, groups of sums)."""
     real, multiply = np.dtype(tile.dtype).type, _multiplier(tile)
     own, dim, sums, threads = tile.own, tile.dim, tile.sums, tile.threads
-    side, pitch = tile.side, tile.pitch
+    side, allocate = tile.side, _allocator(tile)
 
     def subtract_values(
         points: Any, centers: Any, pieces: Any, order: Any, mix: Any, residuals: Any, weights: Any
@@ -136,7 +151,7 @@ def forward(tile: Tile) -> Source:
         first, start, rows = pieces[piece, 0], pieces[piece, 1], pieces[piece, 2]
         base, group, width = cuda.blockIdx.y * side, cuda.blockIdx.z * sums, mix.shape[1]
         count, used = min(side, len(centers) - base), min(sums, len(weights) * width - group)
-        shared = cuda.shared.array((side, pitch), real)
+        shared = allocate()
         for t in range(thread, count, threads):
             for axis in range(dim):
                 shared[t, axis] = centers[base + t, axis]
@@ -168,7 +183,7 @@ def adjoint(tile: Tile) -> Source:
     """out[c] += Φᵀ·residuals[c], on the same grid as `forward`."""
     real, multiply = np.dtype(tile.dtype).type, _multiplier(tile)
     own, dim, sums, threads = tile.own, tile.dim, tile.sums, tile.threads
-    side, pitch = tile.side, tile.pitch
+    side, allocate = tile.side, _allocator(tile)
 
     def add_adjoint(
         points: Any, centers: Any, pieces: Any, order: Any, mix: Any, residuals: Any, out: Any
@@ -177,7 +192,7 @@ def adjoint(tile: Tile) -> Source:
         first, start, rows = pieces[piece, 0], pieces[piece, 1], pieces[piece, 2]
         base, group, width = cuda.blockIdx.y * side, cuda.blockIdx.z * sums, mix.shape[1]
         used = min(sums, len(out) * width - group)
-        shared = cuda.shared.array((side, pitch), real)
+        shared = allocate()
         for t in range(thread, rows, threads):
             i = order[start + t]
             for axis in range(dim):

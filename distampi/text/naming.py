@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from distampi.spaces import Actions, Box, Domain, Hybrid, Joint
+from distampi.core.spaces import Actions, Box, Domain, Hybrid, Joint
 
 
 def state_axes(domain: Domain, columns: Sequence[str] | None = None) -> list[str]:

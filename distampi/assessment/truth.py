@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distampi.errors import ProblemError
+from distampi.core.errors import ProblemError
+from distampi.core.spaces import Array, Box
 from distampi.logs.transitions import Transitions
 from distampi.problems.answers import call
 from distampi.problems.protocol import Simulator
-from distampi.spaces import Array, Box
 
 #: The most periods of a finite horizon that are probed.
 _PERIODS = 8
@@ -91,6 +91,6 @@ def error(problem: Any, answer: Any, exact: Any = None, n: int = 20_000) -> Erro
         every.append(gaps[allowed])
         typical.append(gaps[:count][allowed[:count]])
     usual = np.concatenate(typical)
-    level = usual.mean() if problem.domain.average else 0.0
-    sup = np.abs(np.concatenate(every) - level).max()
-    return Error(float(sup), float(np.sqrt(np.mean((usual - level) ** 2))))
+    offset = usual.mean() if problem.domain.average else 0.0
+    sup = np.abs(np.concatenate(every) - offset).max()
+    return Error(float(sup), float(np.sqrt(np.mean((usual - offset) ** 2))))

@@ -12,22 +12,24 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from distampi import budget, history, matching, preflight
-from distampi.budget import Budget
+from distampi.core import history
+from distampi.core.errors import AccuracyWarning, SettingsError
 from distampi.data.folder import Folder, Location
 from distampi.data.source import Source
-from distampi.errors import AccuracyWarning, SettingsError
-from distampi.loading import restore
 from distampi.method import AMPI
-from distampi.progress import Report, showing
 from distampi.rkhs.devices import Device
 from distampi.runtime.clusters import Local, Ray
 from distampi.runtime.pool import Ledger
 from distampi.runtime.starting import head_device, open_pool
 from distampi.schemes import resuming
 from distampi.schemes.base import Run, Scheme
-from distampi.solution import Solution, Status, assemble
+from distampi.solutions.loading import restore
+from distampi.solutions.solution import Solution, Status, assemble
+from distampi.solver import matching, preflight
 from distampi.storage import checkpoints
+from distampi.system import budget
+from distampi.system.budget import Budget
+from distampi.text.progress import Report, showing
 
 _WITHIN_REACH = (
     "The best answer so far is this exception's `solution`. At a prompt or in a notebook, that is "

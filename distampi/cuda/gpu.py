@@ -4,29 +4,33 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from distampi.batch import Batch
+from distampi.core.batch import Batch
+from distampi.core.spaces import Array, Box
+from distampi.cuda import products, runtime
+from distampi.cuda.dense import GpuDense
 from distampi.rkhs import devices
-from distampi.rkhs.cuda import products, runtime
-from distampi.rkhs.cuda.dense import GpuDense
 from distampi.rkhs.features import KernelFeatures, Mix, Sweep
 from distampi.rkhs.function import QFunction
 from distampi.rkhs.kernels import Matern
-from distampi.spaces import Array, Box
 
 #: How far the GPU may be from the CPU on the small tile, as a share of the largest entry.
 _TOLERANCES = {"float32": 1e-4, "float64": 1e-11}
 
 
-class Gpu:
+class Gpu(devices.Backend):
     def __init__(self) -> None:
         self._runtime = runtime.start()
-        self.dense = GpuDense(self._runtime)
+        self._dense = GpuDense(self._runtime)
         #: The GPUs that this process sees. It uses the first.
         self.count = self._runtime.count
         #: The bytes for batches. The rest is left to the preconditioner, whose head may be here.
         self.room = self._runtime.memory // 4
         for precision in _TOLERANCES:
             self._check(precision)
+
+    @property
+    def dense(self) -> GpuDense:
+        return self._dense
 
     def evaluator(self, features: KernelFeatures, weights: Array) -> Callable[[Array], Array]:
         return products.evaluator(self._runtime, features, weights)

@@ -9,17 +9,17 @@ import pyarrow as pa
 from distampi.bellman.backups import Backup
 from distampi.bellman.policy import Policy
 from distampi.bellman.rollouts import Feasible, unmasked
+from distampi.core.errors import SettingsError, StorageError
+from distampi.core.extending import is_users
+from distampi.core.spaces import Domain
 from distampi.data.folder import Folder, Location
 from distampi.data.scale import Scale, unscaled
-from distampi.errors import SettingsError, StorageError
-from distampi.extending import is_users
 from distampi.problems.hints import NAMES, Hints
 from distampi.problems.protocol import Simulator
 from distampi.rkhs import devices
 from distampi.rkhs.features import KernelFeatures
 from distampi.rkhs.kernels import Kernel
-from distampi.solution import Solution
-from distampi.spaces import Domain
+from distampi.solutions.solution import Solution
 from distampi.storage import checkpoints, snapshot
 
 

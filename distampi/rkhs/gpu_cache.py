@@ -1,6 +1,6 @@
 """What a GPU keeps of a worker's blocks from one pass to the next.
 
-The mathematics hands the GPU plain arrays. A shelf knows which of them are columns of a stored
+The mathematics hands the GPU plain arrays. A cache knows which of them are columns of a stored
 block, which never change, and holds what was uploaded from each until its room is used up. The
 rest is uploaded again in every pass. Passes are cyclic, so evicting would only lose every hit.
 """
@@ -10,13 +10,13 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from distampi.batch import Batch
-from distampi.spaces import Array
+from distampi.core.batch import Batch
+from distampi.core.spaces import Array
 
 T = TypeVar("T")
 
-#: The shelf and the place of each labelled array that is alive, by its id.
-_LABELS: dict[int, tuple["Shelf", tuple[int, str]]] = {}
+#: The cache and the place of each labelled array that is alive, by its id.
+_LABELS: dict[int, tuple["GpuCache", tuple[int, str]]] = {}
 
 
 class _Item(NamedTuple):
@@ -25,7 +25,7 @@ class _Item(NamedTuple):
     size: int
 
 
-class Shelf:
+class GpuCache:
     """Room for so many bytes. Threads may share it, each with blocks of its own."""
 
     def __init__(self, room: int) -> None:
@@ -72,5 +72,5 @@ def kept(column: Array, recipe: object, make: Callable[[], T], size: Callable[[T
     """`make()`, or what it gave before for this column of a stored block and an equal recipe."""
     if (label := _LABELS.get(id(column))) is None:
         return make()
-    shelf, place = label
-    return shelf.fetch(place, recipe, make, size)
+    cache, place = label
+    return cache.fetch(place, recipe, make, size)

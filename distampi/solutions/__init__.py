@@ -1,0 +1,1 @@
+"""The result of a run, and reading one back from its files."""

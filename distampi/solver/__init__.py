@@ -1,0 +1,1 @@
+"""`solve`: the checks before a run, and its loop."""

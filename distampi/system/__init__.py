@@ -1,0 +1,1 @@
+"""What this process has to work with: cores and memory, compiled loops, and time."""
