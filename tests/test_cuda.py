@@ -74,7 +74,7 @@ def test_every_kernel_compiles_to_lean_ptx(kernel, tile, cc):
         loops = [body for _, body in innermost if "ex2.approx.ftz.f32" in body]
         assert loops
         assert tile.dim < 3 or "ld.shared.v4" in "".join(loops)
-        assert not re.search(r"f64|atom|\.global|div\.(?!approx)|st\.", "".join(loops))
+        assert not re.search(r"\.f64|atom|\.global|div\.(?!approx)|st\.", "".join(loops))
 
 
 def test_a_tile_shrinks_to_fit_in_shared_memory_or_is_refused():

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from scipy.special import stdtrit
 
 from distampi.core.spaces import Array
 from distampi.plots.style import COLOURS, Figure, wrapped
-from distampi.study.rates import Rate, Row, grouped, log_size
+from distampi.study.rates import Interval, Rate, Row, grouped, log_size
 from distampi.study.summary import curve, mean
 
 _RAISED = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
@@ -106,15 +107,19 @@ def _band(axes: Axes, places: list[Any], values: list[Array], *, log: bool, **lo
 def _series(
     axes: Axes, groups: list[list[Row]], place: Any, column: str, log: bool = True, **looks: Any
 ) -> None:
-    """Each group of rows is a point."""
+    """Each group of rows is a point, and they are joined in order."""
     points = [
         (x, np.array(values))
         for rows in groups
         if (values := [row[column] for row in rows if row[column] is not None])
         and (x := place(rows)) is not None
     ]
-    points.sort(key=lambda point: point[0])
     _band(axes, [x for x, _ in points], [values for _, values in points], log=log, **looks)
+
+
+def in_order(rows: list[Row], column: str) -> list[list[Row]]:
+    """The rows of each value of a column, from the least up."""
+    return [own for _, own in sorted(grouped(rows, itemgetter(column)).items())]
 
 
 def _floor(axes: Axes, rows: list[Row], column: str) -> None:
@@ -126,7 +131,7 @@ def rates(fitted: dict[str, tuple[Rate, list[Row]]]) -> Figure:
     """A panel for each series, on the axis of the fit. The theory fixes only a slope."""
     figure, panels = _panels(len(fitted), "xy")
     for axes, (name, (rate, rows)) in zip(panels, fitted.items(), strict=True):
-        groups = list(grouped(rows, lambda row: row["n"]).values())
+        groups = in_order(rows, "n")
         for k, (column, label) in enumerate(
             {"sup_error": "sup error", "l2_error": "L² error"}.items()
         ):
@@ -178,9 +183,24 @@ def compared(
     return figure
 
 
+def needed(lines: dict[str, dict[float, Interval]], x: str, y: str) -> Figure:
+    """The steps that a target needs, at each value of a setting."""
+    figure, (axes,) = _panels(1, "")
+    for (name, points), colour, marker in zip(lines.items(), COLOURS, _MARKERS, strict=False):
+        places = sorted(points)
+        steps, low, high = np.transpose([points[place] for place in places])
+        axes.plot(places, steps, c=colour, marker=marker, gid=name)
+        axes.fill_between(places, low, high, color=colour, alpha=0.18, linewidth=0)
+    _label([axes], x, y)
+    every = [place for points in lines.values() for place in points]
+    _logarithmic([axes], "xy" if 0 < 8 * min(every) <= max(every) else "y")
+    _legend(figure, [axes])
+    return figure
+
+
 def _against_iteration(axes: Axes, rows: list[Row], columns: dict[str, str], gamma: float) -> None:
     """The first curve gets γᵏ for comparison, down to where the curves end."""
-    groups = list(grouped(rows, lambda row: row["iteration"]).values())
+    groups = in_order(rows, "iteration")
     for colour, (label, column) in zip(COLOURS, columns.items(), strict=False):
         _series(
             axes, groups, lambda own: own[0]["iteration"], column, marker=".", c=colour, gid=label

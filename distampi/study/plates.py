@@ -2,17 +2,16 @@
 
 import math
 from collections.abc import Iterator
-from operator import itemgetter
 from typing import Any
 
 from distampi.data.folder import Folder
 from distampi.plots.drawing import draw
 from distampi.plots.style import wrapped
 from distampi.study import figures, store, summary, table
-from distampi.study.complexity import steps_of
+from distampi.study.complexity import steps_needed, steps_of
 from distampi.study.figures import Across
 from distampi.study.page import Plate
-from distampi.study.rates import Row, fit_rates, grouped
+from distampi.study.rates import Interval, Row, fit_rates, grouped
 from distampi.study.store import Results
 
 #: More than so many would not be legible. The tables still list everything.
@@ -26,14 +25,18 @@ PHASES = {
 _BANDS = "Lines join the means over the seeds, and bands are their 95% intervals."
 
 
-def plates(results: Results, folders: list[Folder]) -> list[Plate]:
+def plates(results: Results, folders: list[Folder], target: float | None = None) -> list[Plate]:
     """Call it inside `style()`. The maps come from these folders."""
     rows, named = results.runs.to_pylist(), summary.labels(results)
     rows = [row | {"label": named[row["series"]]} for row in rows if row["sup_error"] is not None]
     if not rows:
         return []
     own = [row for row in rows if not row["baseline"]]
-    found = [*_by_size(results, rows), *_by_setting(results, rows), *_by_iteration(results, named)]
+    found = [
+        *_by_size(results, rows),
+        *_by_setting(results, rows, target),
+        *_by_iteration(results, named),
+    ]
     if len(problems := results.about.get("problem", ())) == 1:
         for plate in found:
             plate.figure.suptitle(wrapped(problems[0].removesuffix("()"), 70), size=9)
@@ -53,9 +56,7 @@ def _steps(rows: list[Row]) -> float | None:
 
 def _by_size(results: Results, rows: list[Row]) -> Iterator[Plate]:
     series = grouped(rows, lambda row: row["series"])
-    sizes = {
-        name: list(grouped(own, lambda row: row["n"]).values()) for name, own in series.items()
-    }
+    sizes = {name: figures.in_order(own, "n") for name, own in series.items()}
     if all(len(groups) < 2 for groups in sizes.values()):
         return
     fits = {rate.series: rate for rate in fit_rates(results.runs)}
@@ -82,25 +83,62 @@ def _by_size(results: Results, rows: list[Row]) -> Iterator[Plate]:
         yield Plate(name, title, _BANDS + note, figures.compared(lines, column, words, across))
 
 
-def _by_setting(results: Results, rows: list[Row]) -> Iterator[Plate]:
-    """A figure for each swept number other than n that takes three values or more."""
+def _by_setting(results: Results, rows: list[Row], target: float | None) -> Iterator[Plate]:
+    """Figures for each swept number other than n that takes three values or more."""
     known = [*table.RUNS, *results.about.get("metrics", ())]
     swept = [name for name in results.runs.column_names if name not in known]
-    for index, name in enumerate(swept):
+    method = "distampi" if any(row["baseline"] for row in rows) else ""
+    for index, name in enumerate(swept, 1):
         own = [row for row in rows if row[name] is not None]
         values = {row[name] for row in own}
         if len(values) < 3 or not all(isinstance(x, int | float) and x < math.inf for x in values):
             continue
-        rest, lines = [other for other in (*swept, "n") if other != name], dict[str, list[Row]]()
-        for row in sorted(own, key=lambda row: -row["n"]):
-            words = [f"{summary.symbol(k)} = {row[k]}" for k in rest if row[k] is not None]
-            lines.setdefault(", ".join(filter(None, [row["baseline"], *words])), []).append(row)
-        points = {k: list(grouped(v, itemgetter(name)).values()) for k, v in lines.items()}
-        if points := {line: groups for line, groups in points.items() if len(groups) > 1}:
-            (shown, note), symbol = _first(points, _LINES), summary.symbol(name)
-            across: Across = symbol, lambda group, at=name: group[0][at]  # type: ignore[misc]
-            figure = figures.compared(shown, "sup_error", "sup error of Q", [across])
-            yield Plate(f"setting-{index + 1}", f"Error against {symbol}", _BANDS + note, figure)
+        horizon = name.endswith(".gamma") and max(values) < 1
+        symbol = "1/(1 − γ)" if horizon else summary.symbol(name)
+        # Names that move together with this one, or with n, tell no line from another.
+        free = [k for k in swept if not any(_follows(own, k, other) for other in (name, "n"))]
+        for row in (own := [dict(row) for row in own]):
+            words = [f"{summary.symbol(k)} = {row[k]}" for k in free if row[k] is not None]
+            row["line"] = ", ".join(filter(None, [row["baseline"] or method, *words]))
+            row["place"] = 1 / (1 - row[name]) if horizon else row[name]
+        yield from _error_by_setting(f"setting-{index}", own, symbol)
+        yield from _needed_by_setting(f"needed-{index}", own, symbol, results, target)
+
+
+def _follows(rows: list[Row], column: str, other: str) -> bool:
+    groups = grouped([row for row in rows if not row["baseline"]], lambda row: row[other])
+    return all(len({row[column] for row in own}) == 1 for own in groups.values())
+
+
+def _error_by_setting(stem: str, rows: list[Row], symbol: str) -> Iterator[Plate]:
+    rows = sorted(rows, key=lambda row: -row["n"])
+    lines = grouped(rows, lambda row: ", ".join(filter(None, [row["line"], f"n = {row['n']:,}"])))
+    points = {line: figures.in_order(own, "place") for line, own in lines.items()}
+    most = max(map(len, points.values()))
+    if most > 1:
+        shown, note = _first({k: own for k, own in points.items() if len(own) == most}, _LINES)
+        across: Across = symbol, lambda group: group[0]["place"]
+        figure = figures.compared(shown, "sup_error", "sup error of Q", [across])
+        yield Plate(stem, f"Error against {symbol}", _BANDS + note, figure)
+
+
+def _needed_by_setting(
+    stem: str, rows: list[Row], symbol: str, results: Results, target: float | None
+) -> Iterator[Plate]:
+    first = {row["series"]: row for row in rows}
+    for metric, aim in list(summary.targets_of(results, target).items())[:1]:
+        lines: dict[str, dict[float, Interval]] = {}
+        for found in steps_needed(results.runs, aim, metric):
+            if found.steps and (row := first.get(found.series)):
+                lines.setdefault(row["line"], {})[row["place"]] = found.steps
+        if any(len(points) > 1 for points in lines.values()):
+            words = (
+                f"steps for a {(summary.ERRORS | summary.LOSSES).get(metric, metric)} of {aim:g}"
+            )
+            shown, note = _first(lines, _LINES)
+            caption = f"Bands are 95% intervals. A point that was not reached is left out.{note}"
+            figure = figures.needed(shown, symbol, words)
+            yield Plate(stem, f"The steps needed against {symbol}", caption, figure)
 
 
 def _by_iteration(results: Results, named: dict[str, str]) -> Iterator[Plate]:

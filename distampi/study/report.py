@@ -90,7 +90,7 @@ def _of_studies(folders: list[Folder], target: float | None) -> Page:
     sheets = summary.sheets(results, target)
     details = {"means": sheets.pop("means")}
     return Page(
-        results.about["title"] or title, sheets, plates(results, folders), details, settings
+        results.about["title"] or title, sheets, plates(results, folders, target), details, settings
     )
 
 
