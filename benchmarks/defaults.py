@@ -16,6 +16,8 @@ from distampi.assessment import truth
 
 N, SEEDS = 30_000, 3
 SCALES, RIDGES = (0.15, 0.4, 1.0), (1e-8, 1e-7, 1e-6, 1e-5, 1e-4)
+#: Below it, float64 no longer solves the regression.
+LEAST_RIDGE = 2e-14
 
 
 def sup_error(problem, solution):
@@ -56,8 +58,11 @@ def best_literal(problem):
         return {method: settled(method, min(round(horizon) + 2, 30)) for method in grid}
 
     scores = short_runs(RIDGES)
-    while (best := min(scores, key=scores.get).ridge) == max(method.ridge for method in scores):
-        scores |= short_runs([10 * best])  # the grid grows until the best ridge is inside it
+    while True:  # the grid grows until the best ridge is inside it
+        best, tried = min(scores, key=scores.get).ridge, [method.ridge for method in scores]
+        if min(tried) < best < max(tried) or best < LEAST_RIDGE:
+            break
+        scores |= short_runs([10 * best if best == max(tried) else best / 10])
     finalists = sorted(scores, key=scores.get)[:2]
     return min(((settled(m, round(3 * horizon) + 8), m) for m in finalists), key=lambda p: p[0])
 

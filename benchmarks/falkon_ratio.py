@@ -13,8 +13,11 @@ import distampi as da
 N, CENTERS, ITERATIONS, RIDGE = 200_000, 2000, 10, 1e-6
 
 
-def tuned_falkon(problem, kernel, centers, n, iterations, ridge, initial_q=None):
-    """Fitted Q-iteration in Falkon's fastest setting: float32, 5 steps, the matrix in memory."""
+def tuned_falkon(problem, kernel, centers, n, iterations, ridge, steps=5):
+    """Fitted Q iteration in Falkon's fastest setting: float32, and the matrix in memory.
+
+    Each fit takes so many steps, from where that action's last fit ended.
+    """
     import falkon
     import torch
 
@@ -29,21 +32,22 @@ def tuned_falkon(problem, kernel, centers, n, iterations, ridge, initial_q=None)
     centers = tensor(centers)
     weights = torch.zeros(len(centers), problem.domain.actions.n)
 
+    starts = [None] * weights.shape[1]
+
     def q(states):
         return peer.mmv(tensor(states), centers, weights, opt=options).numpy()
 
     for k in range(iterations):
         states, actions, targets, following = transitions(problem, n, k)
-        if k or initial_q:  # a given Q₀ is read directly, which costs Falkon less than its own
-            values = q(following) if k else initial_q(following)
-            targets = targets + problem.domain.gamma * values.max(axis=1)
+        if k:
+            targets = targets + problem.domain.gamma * q(following).max(axis=1)
         for action in range(weights.shape[1]):
             rows = actions == action
             selector = falkon.center_selection.FixedSelector(centers)
             penalty = ridge * n / rows.sum()
-            model = falkon.Falkon(peer, penalty, len(centers), selector, 5, options=options)
-            model.fit(tensor(states[rows]), tensor(targets[rows, None]))
-            weights[:, action] = model.alpha_[:, 0]
+            model = falkon.Falkon(peer, penalty, len(centers), selector, steps, options=options)
+            model.fit(tensor(states[rows]), tensor(targets[rows, None]), warm_start=starts[action])
+            weights[:, action], starts[action] = model.alpha_[:, 0], model.beta_
     return q
 
 

@@ -1,6 +1,6 @@
-"""The grid basis against the simulator's own cost, against FINUFFT, and against tuned Falkon.
+"""The grid basis against the simulator's own cost, and against FINUFFT.
 
-python benchmarks/grid.py [floor] [finufft] [falkon]
+python benchmarks/grid.py [floor] [finufft]
 """
 
 import resource
@@ -10,7 +10,6 @@ from functools import reduce
 from multiprocessing import get_context
 
 import numpy as np
-from falkon_ratio import tuned_falkon
 from harness import blocks, table, test_states, timed
 from scipy import fft
 from scipy.sparse.linalg import LinearOperator, cg
@@ -194,37 +193,7 @@ def finufft_ratio(n=10**8):
     row(f"{n:.0e}", whole, transforms, ours, transforms / ours, *errors)
 
 
-def falkon_ratio(n=10**7, largest=2 * 10**6):
-    """Falkon's tuned setting stores n × M/3 numbers, so it is timed at `largest` and scaled up."""
-    problem, centers = Drift(2), np.random.default_rng(1).random((2000, 2))
-    ridge = RIDGE(largest, KERNEL.nu, 2)
-    tuned_falkon(problem, KERNEL, centers, 10_000, 2, 1e-4)
-    start = one_iteration(problem, 10**5)[2]
-    theirs, q = timed(tuned_falkon, problem, KERNEL, centers, largest, 1, ridge, start.q)
-    same = da.solve(problem, method(largest, initial_q=start))
-    ours = min(one_iteration(problem, n)[0] for _ in range(3))
-    row = table(
-        "Falkon's n",
-        "its seconds",
-        "scaled to 10⁷",
-        "distampi at 10⁷, s",
-        "speed-up",
-        "our error at its n",
-        "its error",
-    )
-    scaled = theirs * n / largest
-    row(
-        f"{largest:.0e}",
-        theirs,
-        scaled,
-        ours,
-        scaled / ours,
-        sup_error(problem, same.q),
-        sup_error(problem, q),
-    )
-
-
 if __name__ == "__main__":
-    parts = {"floor": floor, "finufft": finufft_ratio, "falkon": falkon_ratio}
+    parts = {"floor": floor, "finufft": finufft_ratio}
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -1,29 +1,57 @@
-"""Matrix games, regularised backups and LSTD, each against its baseline."""
+"""Matrix games, a user's kernel, regularised backups and LSTD, each against its baseline.
+
+python benchmarks/variants.py [games] [kernels] [backups] [lstd]
+"""
+
+import itertools
+import sys
 
 import numpy as np
 from falkon_ratio import setting
 from harness import blocks, table, timed
-from scipy.optimize import linprog
+from numba import njit
+from quantecon.optimize import minmax
 
 import distampi as da
 from distampi.bellman.matrix_games import solve_games
+from distampi.rkhs.features import KernelFeatures
 
 
-def by_linprog(game):
-    a, b = game.shape
-    limits = np.column_stack([-game.T, np.ones(b)]), np.zeros(b)
-    total = [[1] * a + [0]], [1]
-    return -linprog([0] * a + [-1], *limits, *total, bounds=[(0, 1)] * a + [(None, None)]).fun
+@njit
+def by_quantecon(payoffs):
+    """In a compiled loop, so that no call from Python is counted."""
+    return np.array([minmax(game)[0] for game in payoffs])
 
 
 def games():
-    row = table("game", "linprog, µs", "distampi, µs", "speed-up")
+    row = table("game", "QuantEcon's minmax, µs", "distampi, µs", "speed-up")
     for size in (3, 5):
         payoffs = np.random.default_rng(0).normal(size=(200_000, size, size))
         ours, solved = timed(solve_games, payoffs, repeats=3)
-        theirs, values = timed(lambda some=payoffs[:500]: [by_linprog(game) for game in some])
-        np.testing.assert_allclose(values, solved.value[:500], atol=1e-7)
-        row(f"{size} × {size}", 2e3 * theirs, 5 * ours, 400 * theirs / ours)
+        theirs, values = timed(by_quantecon, payoffs, repeats=3)
+        np.testing.assert_allclose(values, solved.value, atol=1e-7)
+        row(f"{size} × {size}", 5 * theirs, 5 * ours, theirs / ours)
+
+
+class RationalQuadratic(da.Kernel):
+    alpha: float
+
+    def profile(self, square):
+        return (1 + square / (2 * self.alpha)) ** -self.alpha
+
+
+def kernels(n=50_000):
+    """Evaluating Q, by the same loop with each profile."""
+    row, rng = table("kernel", "d", "precision", "time / Matérn 5/2's"), np.random.default_rng(0)
+    for dim, precision in itertools.product((2, 8), ("float32", "float64")):
+        box, weights, seconds = da.Box([0] * dim, [1] * dim), rng.normal(size=(3, 2000)), {}
+        for kernel in da.Matern(nu=2.5), RationalQuadratic(alpha=2), RationalQuadratic(alpha=0.7):
+            features = KernelFeatures(
+                box, kernel.replace(lengthscale=0.5), box.sample(2000, rng), precision
+            )
+            seconds[kernel] = timed(features.evaluator(weights), box.sample(n, rng), repeats=5)[0]
+        for kernel in list(seconds)[1:]:
+            row(kernel, dim, precision, seconds[kernel] / seconds[da.Matern(nu=2.5)])
 
 
 def iteration_seconds(problem, method):
@@ -75,6 +103,5 @@ def lstd(n=1_000_000):
 
 
 if __name__ == "__main__":
-    games()
-    backups()
-    lstd()
+    for name in sys.argv[1:] or ("games", "kernels", "backups", "lstd"):
+        globals()[name]()

@@ -9,8 +9,7 @@ from sklearn.gaussian_process import kernels
 import distampi as da
 from distampi.assessment import truth
 from distampi.problems.protocol import Simulator
-from distampi.rkhs.spline_loops import FIRST, SECOND
-from distampi.rkhs.splines import SplineFeatures
+from distampi.rkhs.splines import Moments, SplineFeatures
 
 
 class Regression:
@@ -89,19 +88,24 @@ def test_the_resolution_still_suffices_when_noise_is_small():
     assert gap < 0.05 * 3 * chosen.history["statistical_error"][0].as_py()
 
 
+@pytest.mark.parametrize(("n", "cached"), [(60, 2**20), (60, 0), (1500, 0)])
 @pytest.mark.parametrize("cells", [(6,), (1, 4), (5, 3), (4, 2, 3)])
-def test_moments_give_the_products_of_scipys_design_matrix(cells):
+def test_moments_give_the_products_of_scipys_design_matrix(cells, n, cached, monkeypatch):
+    """A few samples leave some cells empty, and many fill their queues."""
+    monkeypatch.setattr("distampi.rkhs.splines._CACHED", {len(cells): cached})
     box, rng = da.Box([0] * len(cells), [1] * len(cells)), np.random.default_rng(0)
-    features, n = SplineFeatures(box, cells), 60  # so few leave some cells empty
+    features = SplineFeatures(box, cells)
     states, blocks, y = box.sample(n, rng), rng.integers(3, size=n), rng.normal(size=n)
     design = np.eye(3)[blocks]
     for axis, count in zip(states.T, cells, strict=True):
         splines = BSpline.design_matrix(axis, np.arange(-3, count + 4) / count, 3).toarray()
         design = np.einsum("ni,nj->nij", design, splines).reshape(n, -1)
-    first, second = features.moments(3, FIRST), features.moments(3, SECOND)
-    features.deposit(states, blocks, y, 0.0, first, second)
+    moments = Moments(features, 3, second=True)
+    for part in slice(17), slice(17, None):
+        moments.add(states[part], blocks[part], y[part])
+    first, second = moments.sums()
     x = rng.normal(size=(3, features.size))
-    assert features.adjoint(first).ravel() == pytest.approx(design.T @ y, abs=1e-13)
+    assert features.adjoint(first).ravel() == pytest.approx(design.T @ y, abs=1e-12)
     product = design.T @ design @ x.ravel() / n
     assert features.gram(second, n)(x).ravel() == pytest.approx(product, abs=1e-14)
 
@@ -109,11 +113,11 @@ def test_moments_give_the_products_of_scipys_design_matrix(cells):
 def test_moments_stay_exact_past_ten_billion_samples():
     features, rng = SplineFeatures(da.Box([0], [1]), (5,)), np.random.default_rng(0)
     states, blocks, ones = rng.random((1000, 1)), np.zeros(1000, np.int64), np.ones(1000)
-    first, second = features.moments(1, FIRST), features.moments(1, SECOND)
-    features.deposit(states, blocks, ones, 0.0, first, second)
+    (moments := Moments(features, 1, second=True)).add(states, blocks, ones)
+    first, second = moments.sums()
     first *= 10**7
     second *= 10**7
-    features.deposit(states[:3], blocks[:3], ones[:3], 0.0, first, second)
+    moments.add(states[:3], blocks[:3], ones[:3])
     assert features.adjoint(first).sum() == pytest.approx(10**10 + 3, abs=1e-3)
     assert features.gram(second, 1)(np.ones((1, 8))).sum() == pytest.approx(10**10 + 3, abs=1e-3)
 

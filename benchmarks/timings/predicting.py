@@ -1,10 +1,11 @@
-"""`act` on one state against plain NumPy, and on a batch with all cores against one."""
+"""`act` on one state against SciPy and NumPy, and on a batch with all cores against one."""
 
 import os
 from contextlib import contextmanager
 
 import numpy as np
 from harness import table, timed
+from scipy.spatial.distance import cdist
 
 import distampi as da
 from distampi.system import machine
@@ -12,15 +13,14 @@ from timings.inputs import PROBLEM, literal, solve, states
 from timings.measuring import call, figure, growth_table, seconds
 
 
-def numpy_nystrom(solution):
+def scipy_nystrom(solution):
     """Matérn 5/2 on the unit box, with all that does not depend on the state done beforehand."""
     q = solution.policy.q
     scale = 5**0.5 / np.asarray(q.features.kernel.lengthscale)
-    centers, weights = np.ascontiguousarray((scale * q.features.centers).T), q.weights
+    centers, weights = scale * q.features.centers, q.weights
 
     def act(state):
-        gaps = centers - (scale * state.clip(0, 1))[:, None]
-        squares = (gaps * gaps).sum(axis=0)
+        squares = cdist((scale * state.clip(0, 1))[None], centers, "sqeuclidean")[0]
         t = np.sqrt(squares)
         return (weights @ ((1 + t + squares / 3) * np.exp(-t))).argmax()
 
@@ -58,12 +58,15 @@ def one_core():
 
 def prediction(n, _):
     """`act` on one state at a time, and on a batch, where the ideal ratio is 1 over the cores."""
-    small, large = (solve(PROBLEM, literal(max(n, 2 * m), centers=m)) for m in (100, 2000))
+    sizes = [(dim, m) for dim in (3, 7, 16) for m in (100, 1000, 2000)]
+    fits = {
+        (d, m): solve(PROBLEM.replace(dim=d), literal(max(n, 2 * m), centers=m)) for d, m in sizes
+    }
+    large = fits[3, 2000]
     grid = solve(PROBLEM.replace(dim=2), literal(n, 2, basis=da.Grid(cells=32)))
-    row = table("One state", "`act`, µs", "NumPy, µs", "Ratio")
+    row = table("One state", "`act`, µs", "The formula, µs", "Ratio")
     for what, solution, formula in (
-        ("Nyström, M = 100", small, numpy_nystrom),
-        ("Nyström, M = 2,000", large, numpy_nystrom),
+        *((f"Nyström, d = {d}, M = {m:,}", fit, scipy_nystrom) for (d, m), fit in fits.items()),
         ("Grid, d = 2", grid, numpy_grid),
     ):
         some = list(states(solution, 1000))

@@ -16,7 +16,7 @@ from numba.extending import intrinsic, register_jitable
 
 from distampi.core.spaces import Array
 from distampi.rkhs import lanes, spline_loops
-from distampi.rkhs.lanes import Lanes, Memory
+from distampi.rkhs.lanes import Lanes, Vectors
 from distampi.rkhs.spline_loops import SECOND, bsplines, cell_width
 from distampi.system.compiling import Compiled, compiled, reads, writes
 
@@ -44,7 +44,7 @@ def _adding(matrix: Array) -> Any:
 
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             source, target = (
-                Memory(context, builder, signature.args[k], values[k], 4) for k in (0, 2)
+                Vectors(context, builder, signature.args[k], values[k], 4) for k in (0, 2)
             )
 
             def at(block: Any, row: tuple[int, ...], column: int) -> Any:
@@ -82,7 +82,7 @@ def _weigh(_: Any, second: Any, cell: Any, polynomial: Any, first: Any, dim: Any
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         second, polynomial, first = (
-            Memory(context, builder, signature.args[k], values[k], 4) for k in (0, 2, 3)
+            Vectors(context, builder, signature.args[k], values[k], 4) for k in (0, 2, 3)
         )
         strides = [8 * SECOND**axis for axis in reversed(range(dim.literal_value - 1))]
         starts = [int(np.dot(row, strides)) for row in _rows(dim.literal_value)]

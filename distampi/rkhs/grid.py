@@ -23,8 +23,7 @@ from distampi.rkhs.function import QFunction
 from distampi.rkhs.kernels import Kernel
 from distampi.rkhs.krylov import gmres
 from distampi.rkhs.lattice import Lattice, Modes
-from distampi.rkhs.spline_loops import FIRST, SECOND
-from distampi.rkhs.splines import SplineFeatures
+from distampi.rkhs.splines import Moments, SplineFeatures
 
 MOST_AXES = 3
 #: What the grid may add to a fit, as a share of its statistical error.
@@ -90,9 +89,13 @@ class Grid(Spec):
         return action_count(domain) * math.prod(c + 3.0 for c in np.atleast_1d(self.cells or 0))
 
     def memory(self, domain: Domain, threads: int = 2) -> float:
-        """The bytes of each thread's moments, their sums, and the FFTs."""
+        """The bytes of each thread's moments and queues, their sums, and the FFTs."""
         dim = domain.states.dim
-        return 8 * self._nodes(domain) * ((threads + 3) * 8 * 7 ** (dim - 1) + 8 * 2**dim + 20)
+        return (
+            8
+            * self._nodes(domain)
+            * ((threads + 3) * 8 * 7 ** (dim - 1) + threads * 16 * (dim + 2) + 8 * 2**dim + 20)
+        )
 
     def seconds(self, domain: Domain, n: int) -> float:
         """Roughly one fit's, on one core."""
@@ -272,11 +275,8 @@ class GridBasis:
 def _moment_sums(
     batches: Iterable[Batch], features: SplineFeatures, actions: OneHot, shift: float
 ) -> tuple[Array, Array, float]:
-    first, second = (features.moments(actions.size, powers) for powers in (FIRST, SECOND))
-    squares = 0.0
+    moments, squares = Moments(features, actions.size, second=True), 0.0
     for batch in batches:
         blocks = actions.space.index(batch.actions)
-        squares += features.deposit(
-            batch.states, blocks, batch.targets, shift, first, second, batch.weights
-        )
-    return first, second, squares
+        squares += moments.add(batch.states, blocks, batch.targets, shift, batch.weights)
+    return *moments.sums(), squares

@@ -125,6 +125,11 @@ class Lanes:
         scaled = builder.add(builder.bitcast(power.value, shift.type), exponent)
         return Lanes(builder, builder.bitcast(scaled, self.value.type))
 
+    def part(self, start: int, count: int) -> "Lanes":
+        """Some of its lanes."""
+        places = ir.Constant(ir.VectorType(_INDEX, count), list(range(start, start + count)))
+        return Lanes(self.builder, self.builder.shuffle_vector(self.value, self.value, places))
+
     def total(self) -> ir.Value:
         """The sum of the lanes, as a float64 scalar."""
         element = self.value.type.element
@@ -157,7 +162,7 @@ class Accumulator:
         self._builder.store((self.get() + term).value, self._slot)
 
 
-class Memory:
+class Vectors:
     """A C-contiguous array argument of an intrinsic, read and written `width` numbers at a time."""
 
     def __init__(

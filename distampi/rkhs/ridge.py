@@ -13,6 +13,8 @@ from distampi.rkhs.basis import RESOLUTION, Basis, inner, statistical_error
 _TRUSTED_DROP = 1e-4
 #: The steps after which the preconditioner counts as too poor.
 _PATIENCE = 25
+#: A step that is not checked is taken to leave so many times more of the squared error.
+_CAUTION = 2.0
 #: The share of Q that rounding may leave unresolved, where the system is nearly singular.
 _STUCK = 1e-6
 
@@ -68,7 +70,7 @@ def descend(
     objective = at.mean_square + inner(at.weights, pull)
     residual = gradient - pull
     direction = step = precondition(residual)
-    first = size = inner(residual, step)
+    first = size = previous = inner(residual, step)
     stuck, at.checked, shortest = first > at.checked / 4, first, 1.0
     if (
         stuck
@@ -90,8 +92,11 @@ def descend(
         floor = RESOLUTION * math.sqrt(abs(at.energy) + offset**2)
         if size < _TRUSTED_DROP**2 * first:
             return "stale"
-        if size <= max(basis.tolerance * statistical_error(basis, at.mean_square, n), floor) ** 2:
-            if count and basis.tolerance >= 0.01:  # one more step is free: it needs no pass
+        # One more step is free, since it needs no pass. It gains about as much as the last one.
+        free = count and basis.tolerance >= 0.01
+        left = size * min(_CAUTION * size / previous, 1) if free else size
+        if left <= max(basis.tolerance * statistical_error(basis, at.mean_square, n), floor) ** 2:
+            if free:
                 at.weights += shortest * step
             return "solved"
         product, mean, _ = sweep(-direction, False)

@@ -18,7 +18,15 @@ from distampi.core.spaces import Array, Box
 from distampi.rkhs.cell_loops import adjoint_loop, gram_loop
 from distampi.rkhs.features import Features, Mix, Sweep
 from distampi.rkhs.fused import padded
-from distampi.rkhs.spline_loops import FIRST, cell_width, first_columns, moments_loop, values_loop
+from distampi.rkhs.spline_loops import FIRST, QUEUED, SECOND, cell_width, moments_loop, values_loop
+
+#: By the axes, the bytes of moments beyond which queueing the samples saves more than it costs.
+_CACHED = {1: 2**24, 2: 2**24, 3: 2**20}
+
+
+def _zeros(*shape: int) -> Array:
+    """On a cache line."""
+    return padded(np.broadcast_to(0.0, count := math.prod(shape)), "f8")[:count].reshape(shape)
 
 
 @dataclass(frozen=True)
@@ -48,37 +56,16 @@ class SplineFeatures:
         return np.column_stack([self.box.low, 1 / self.box.width, self.cells, self.box.wraps])
 
     def evaluator(self, weights: Array) -> Callable[[Array], Array]:
-        count = len(weights)
-        table = np.zeros((self.size, -(-count // 4) * 4))
-        table[:, :count] = weights.T
-        values = values_loop(self.box.dim)
+        count, values = len(weights), values_loop(self.box.dim)
+        tables = _zeros(-(-count // 4), self.size, 4)
+        for table, start in zip(tables, range(0, count, 4), strict=True):
+            table[:, : count - start] = weights[start : start + 4].T
 
         def evaluate(states: Array) -> Array:
-            out = np.empty((len(states), table.shape[1]))
-            values(states, self._axes, table, out)
-            return first_columns(out, count) if count % 4 else out
+            values(states, self._axes, tables, out := np.empty((len(states), count)))
+            return out
 
         return evaluate
-
-    def moments(self, blocks: int, powers: int) -> Array:
-        """Zeroed sums for `blocks` copies of the grid."""
-        shape = blocks * math.prod(self.cells), cell_width(self.box.dim, powers)
-        count = math.prod(shape)
-        return padded(np.broadcast_to(0.0, count), "f8")[:count].reshape(shape)
-
-    def deposit(
-        self,
-        states: Array,
-        blocks: Array,
-        y: Array,
-        shift: float,
-        first: Array,
-        second: Array,
-        weights: Array = ABSENT,
-    ) -> float:
-        """Add samples to `first`, and to `second` unless it is empty. Return Σ w·(y − shift)²."""
-        loop = moments_loop(self.box.dim)
-        return loop(states, self._axes, blocks, y, weights, shift, first, second)
 
     def _shape(self, moments: Array) -> Array:
         """The number of blocks, then of cells on each of three axes."""
@@ -107,13 +94,37 @@ class SplineFeatures:
         return _SplineSweep(self, weights, columns)
 
 
+class Moments:
+    """The sums over each cell's samples, in `blocks` copies of the grid. Φᵀy needs the first."""
+
+    def __init__(self, features: SplineFeatures, blocks: int, *, second: bool) -> None:
+        cells, dim = blocks * math.prod(features.cells), features.box.dim
+        self._loop, self._axes = moments_loop(dim), features._axes
+        self._sums = (
+            _zeros(cells, cell_width(dim, FIRST)),
+            _zeros(cells * second, cell_width(dim, SECOND)),
+        )
+        queued = cells * (self._sums[1].nbytes > _CACHED[dim])
+        self._queues = np.empty((max(QUEUED * queued, 1), dim + 2)), np.zeros(queued, np.uint8)
+
+    def add(
+        self, states: Array, blocks: Array, y: Array, shift: float = 0.0, weights: Array = ABSENT
+    ) -> float:
+        """Return Σ w·(y − shift)²."""
+        return self._loop(states, self._axes, blocks, y, weights, shift, *self._sums, *self._queues)
+
+    def sums(self) -> tuple[Array, Array]:
+        self.add(np.empty((0, len(self._axes))), np.empty(0, np.int64), ABSENT)
+        return self._sums
+
+
 class _SplineSweep:
     def __init__(self, features: SplineFeatures, weights: Array, columns: int) -> None:
         self._features, self._evaluators = features, [features.evaluator(w) for w in weights]
-        self._moments = [features.moments(weights.shape[1], FIRST) for _ in range(columns)]
+        self._moments = [Moments(features, weights.shape[1], second=False) for _ in range(columns)]
 
     def add(self, states: Array, mix: Mix, targets: Array) -> Array:
-        residuals, none = np.array(targets, dtype=np.float64), np.empty((0, 0))
+        residuals = np.array(targets, dtype=np.float64)
         columns = mix.first[:, None] + np.arange(mix.weights.shape[1])
         for row, evaluate in zip(residuals, self._evaluators, strict=False):
             row -= np.einsum(
@@ -121,8 +132,8 @@ class _SplineSweep:
             )
         for row, moments in zip(residuals, self._moments, strict=True):
             for k, weights in enumerate(mix.weights.T):
-                self._features.deposit(states, mix.first + k, row * weights, 0.0, moments, none)
+                moments.add(states, mix.first + k, row * weights)
         return residuals
 
     def sums(self) -> Array:
-        return np.stack([self._features.adjoint(moments) for moments in self._moments])
+        return np.stack([self._features.adjoint(each.sums()[0]) for each in self._moments])

@@ -11,7 +11,7 @@ from numba.core import types
 from numba.extending import intrinsic
 
 from distampi.rkhs import formulas
-from distampi.rkhs.lanes import VECTOR_BYTES, Memory, loop
+from distampi.rkhs.lanes import VECTOR_BYTES, Vectors, loop
 
 ROWS = 4
 #: The vectors for each row that the registers hold.
@@ -27,13 +27,13 @@ def _generator(emit: Callable[..., None], stride: int = STRIDE) -> Any:
         width = stride * 8 // signature.args[0].dtype.bitwidth
         pairs = zip(signature.args, values, strict=True)
         arrays = [(kind, value) for kind, value in pairs if isinstance(kind, types.Array)]
-        emit(builder, *(Memory(context, builder, *array, width) for array in arrays))
+        emit(builder, *(Vectors(context, builder, *array, width) for array in arrays))
         return context.get_dummy_value()
 
     return generate
 
 
-def _vector_loop(emit: Callable[[Any, Memory, Memory, Memory], None]) -> Any:
+def _vector_loop(emit: Callable[[Any, Vectors, Vectors, Vectors], None]) -> Any:
     return intrinsic(lambda _, tile, a, b: (types.void(tile, a, b), _generator(emit)))
 
 
@@ -41,7 +41,7 @@ def _vector_loop(emit: Callable[[Any, Memory, Memory, Memory], None]) -> Any:
 def fill(_: Any, tile: Any, points: Any, centers: Any, profile: Any) -> Any:
     """tile[r, m] = k(points[r], centers[:, m]). `profile` is the kernel's formula."""
 
-    def emit(builder: Any, tile: Memory, points: Memory, centers: Memory) -> None:
+    def emit(builder: Any, tile: Vectors, points: Vectors, centers: Vectors) -> None:
         with loop(builder, tile.shape[1], tile.vector.count) as m:
             squares = [tile.accumulator() for _ in range(ROWS)]
             with loop(builder, centers.shape[0]) as axis:
@@ -56,7 +56,7 @@ def fill(_: Any, tile: Any, points: Any, centers: Any, profile: Any) -> Any:
 
 
 @_vector_loop
-def dot(builder: Any, tile: Memory, weights: Memory, out: Memory) -> None:
+def dot(builder: Any, tile: Vectors, weights: Vectors, out: Vectors) -> None:
     """out = tile @ weights, in float64."""
     sums = [tile.accumulator() for _ in range(ROWS)]
     with loop(builder, tile.shape[1], tile.vector.count) as m:
@@ -71,7 +71,7 @@ def dot(builder: Any, tile: Memory, weights: Memory, out: Memory) -> None:
 def dots(_: Any, tile: Any, weights: Any, out: Any) -> Any:
     """out[j] = tile @ weights[j] for the first `GROUP` weights, which share the tile's loads."""
 
-    def emit(builder: Any, tile: Memory, weights: Memory, out: Memory) -> None:
+    def emit(builder: Any, tile: Vectors, weights: Vectors, out: Vectors) -> None:
         sums = {(j, r): tile.accumulator() for j in range(GROUP) for r in range(ROWS)}
         with loop(builder, tile.shape[1], tile.vector.count) as m:
             rows, each = [tile[r, m] for r in range(ROWS)], [weights[j, m] for j in range(GROUP)]
@@ -87,7 +87,7 @@ def dots(_: Any, tile: Any, weights: Any, out: Any) -> Any:
 def mixed_dot(_: Any, tile: Any, mix: Any, weights: Any, out: Any) -> Any:
     """out[r] = tile[r] · Σⱼ mix[j, r]·weights[j], in float64."""
 
-    def emit(builder: Any, tile: Memory, mix: Memory, weights: Memory, out: Memory) -> None:
+    def emit(builder: Any, tile: Vectors, mix: Vectors, weights: Vectors, out: Vectors) -> None:
         sums = [tile.accumulator() for _ in range(ROWS)]
         with loop(builder, tile.shape[1], tile.vector.count) as m:
             blends = [tile.accumulator() for _ in range(ROWS)]
@@ -104,7 +104,7 @@ def mixed_dot(_: Any, tile: Any, mix: Any, weights: Any, out: Any) -> Any:
 
 
 @_vector_loop
-def scatter(builder: Any, tile: Memory, factors: Memory, out: Memory) -> None:
+def scatter(builder: Any, tile: Vectors, factors: Vectors, out: Vectors) -> None:
     """out += factors @ tile."""
     with loop(builder, tile.shape[1], tile.vector.count) as m:
         rows = [tile[r, m] for r in range(ROWS)]
