@@ -8,21 +8,29 @@ import numpy as np
 from distampi.core.spaces import Array, Box
 from distampi.system.compiling import compiled, reads, writes
 
+_CHUNK = 64
+
 
 @compiled(reads("f8", 2), reads("f8", 2), reads("f8", 2), reads("f8", 1), writes("i8", 1))
 def _descend(states: Array, axes: Array, normals: Array, cuts: Array, out: Array) -> None:
-    unit = np.empty(states.shape[1])
-    for i in range(len(states)):
-        for k in range(len(unit)):
-            place = (states[i, k] - axes[k, 0]) / axes[k, 1]
-            unit[k] = place % 1 if axes[k, 2] else min(max(place, 0.0), 1.0)
-        node = 0
-        while node < len(cuts):
-            height = 0.0
-            for k in range(len(unit)):
-                height += unit[k] * normals[node, k]
-            node = 2 * node + 1 + (height > cuts[node])
-        out[i] = node - len(cuts)
+    """Many states go down side by side, since each step of one has to wait for its last."""
+    unit, nodes = np.empty((_CHUNK, states.shape[1])), np.empty(_CHUNK, np.uint64)
+    for start in range(0, len(states), _CHUNK):
+        count, inner = min(_CHUNK, len(states) - start), 0
+        for i in range(count):
+            nodes[i] = 0
+            for k in range(states.shape[1]):
+                place = (states[start + i, k] - axes[k, 0]) / axes[k, 1]
+                unit[i, k] = place % 1 if axes[k, 2] else min(max(place, 0.0), 1.0)
+        while inner < len(cuts):
+            for i in range(count):
+                node, height = nodes[i], 0.0
+                for k in range(states.shape[1]):
+                    height += unit[i, k] * normals[node, k]
+                nodes[i] = 2 * np.int64(node) + 1 + (height > cuts[node])
+            inner = 2 * inner + 1
+        for i in range(count):
+            out[start + i] = np.int64(nodes[i]) - len(cuts)
 
 
 @dataclass(frozen=True, eq=False)

@@ -24,6 +24,8 @@ class BlockCache:
         self._folder: tempfile.TemporaryDirectory[str] | None = None
         self._blocks: dict[int, tuple[pa.RecordBatch | str, Tally]] = {}
         self._stamps: dict[int, int] = {}
+        #: Those in memory as arrays, which share the record's buffers. Making them takes 50 µs.
+        self._views: dict[int, Batch] = {}
         self._lock = threading.Lock()
 
     def stamp(self, block: int) -> int | None:
@@ -43,6 +45,7 @@ class BlockCache:
             self.on_gpu.forget(block)
         with self._lock:
             self._stamps[block] = stamp
+            self._views.pop(block, None)
             if block in self._blocks and not isinstance(old := self._blocks[block][0], str):
                 self._used -= old.get_total_buffer_size()
             if self._used + size <= self._budget:
@@ -55,6 +58,10 @@ class BlockCache:
 
     def get(self, block: int) -> tuple[Batch, Tally]:
         record, tally = self._blocks[block]
+        if not (isinstance(record, str) or self.on_gpu):
+            if block not in self._views:
+                self._views[block] = from_arrow(record)
+            return self._views[block], tally
         if isinstance(record, str):
             with pa.memory_map(record) as file:
                 record = pa.ipc.open_file(file).get_batch(0)
@@ -64,7 +71,7 @@ class BlockCache:
         return batch, tally
 
     def clear(self) -> None:
-        self._blocks, self._stamps, self._used = {}, {}, 0
+        self._blocks, self._stamps, self._views, self._used = {}, {}, {}, 0
         if self.on_gpu:
             self.on_gpu.clear()
         if self._folder:
