@@ -63,6 +63,5 @@ if __name__ == "__main__":
             row(family, *seconds)
             found.append(seconds)
     own, theirs = np.transpose(found)
-    print(
-        f"\nMedian {np.median(own):.3g} s. Speed-ups: {np.round(theirs[theirs < math.inf] / own[theirs < math.inf], 1)}"
-    )
+    reached = theirs < math.inf
+    print(f"\nMedian {np.median(own):.3g} s. Speed-ups: {theirs[reached] / own[reached]}")

@@ -220,9 +220,9 @@ def moments_loop(dim: int) -> Compiled:
                     lengths[cell] = 0
                 else:
                     lengths[cell] += 1
-        for cell in range(0 if len(states) else len(lengths)):
-            _add(queues, cell * depth, lengths[cell], cell, each, first, second)
-            lengths[cell] = 0
+        for k in range(0 if len(states) else len(lengths)):
+            _add(queues, k * depth, lengths[k], k, each, first, second)
+            lengths[k] = 0
         return squares
 
     return spline_moments

@@ -113,7 +113,7 @@ def needed(results: Results, targets: dict[str, float]) -> Sheet:
         for series, steps, n, message in steps_needed(results.runs, target, metric):
             if steps:
                 rows.append([named[series], words, target, n, *steps])
-            elif len(fits[series].sizes) > 1:
+            elif len(results.runs["n"].unique()) > 1:
                 far = (
                     metric == "sup_error"
                     and message.startswith("Over")
