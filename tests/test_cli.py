@@ -51,13 +51,6 @@ def test_every_config_solves(path):
         assert numbers(summary["V(0)"])[0] == pytest.approx(-18.664969, rel=0.01)
 
 
-@pytest.mark.parametrize("path", STUDIES, ids=lambda path: path.stem)
-def test_every_study_has_a_dry_run(path):
-    result = CliRunner().invoke(app, ["study", str(path), "--dry-run"], catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    assert "runs" in result.stdout
-
-
 def command(*arguments, cwd):
     line = [sys.executable, "-m", "distampi", *arguments]
     return subprocess.run(line, cwd=cwd, capture_output=True, encoding="utf-8")

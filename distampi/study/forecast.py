@@ -26,6 +26,8 @@ from distampi.study.sheets import Sheet, number
 
 #: Trials grow by this factor from the first size, until one takes so many seconds.
 _FIRST, _GROWTH, _SECONDS = 2000, 4, 1.5
+#: More series than this share the seconds of so many.
+_SERIES = 4
 #: Beyond them, time grows with the power of the work that the last two show, within these limits.
 _POWERS = 0.7, 1.0
 _ONE = Local(threads=1)
@@ -68,14 +70,14 @@ def _work(point: Point) -> float:
     return point.rough_seconds if point.method.literal and not point.baseline else point.method.size
 
 
-def _costs(points: list[Point], trial: Callable[[Point], Cost]) -> list[Cost]:
-    """For points that differ only in n."""
+def _costs(points: list[Point], trial: Callable[[Point], Cost], long: float) -> list[Cost]:
+    """For points that differ only in n. The last trial is the first that takes `long` seconds."""
     sizes = [point.method.size for point in points]
     n, tried = min(*sizes, _FIRST), list[tuple[Point, Cost]]()
     trial(_smaller(points[0], n, points))  # it compiles the loops, or loads them
     while True:
         tried.append((small := _smaller(points[0], n, points), trial(small)))
-        if n == max(sizes) or (len(tried) > 1 and tried[-1][1].solving > _SECONDS):
+        if n == max(sizes) or (len(tried) > 1 and tried[-1][1].solving > long):
             break
         n = min(_GROWTH * n, max(sizes))
     works, seconds = np.transpose([(_work(point), cost.solving) for point, cost in tried])
@@ -107,15 +109,17 @@ def forecast(runs: list[Run], done: set[str], study: Study) -> Sheet:
         for point, own in grouped(runs, lambda run: run.point).items()
     }
     waiting, costs = [point for point, (left, _) in counts.items() if left], dict[Point, Cost]()
-    for points in grouped(waiting, lambda point: (point.series, point.name)).values():
+    series = grouped(waiting, lambda point: (point.series, point.name))
+    long = _SECONDS * _SERIES / max(len(series), _SERIES)
+    for points in series.values():
         trial = partial(_measured, study, _stand_in(points[0]))
-        costs |= zip(points, _costs(points, trial), strict=True)
+        costs |= zip(points, _costs(points, trial, long), strict=True)
     names = {p: describe({"baseline": p.baseline} | p.values) or "all runs" for p in counts}
     for point in {p.reference_key: p for p in waiting if p.reference}.values():
         assert point.reference
         sizes = point.reference.size, max(point.reference.size // references.SMALLER, 2)
         both = [replace(point, method=point.reference.replace(n=n), baseline=None) for n in sizes]
-        costs |= zip(both, _costs(both, _solved), strict=True)
+        costs |= zip(both, _costs(both, _solved, long), strict=True)
         counts |= dict.fromkeys(both, (1, 0))
         names |= {each: f"reference, n = {each.method.n:,}" for each in both}
     rows, totals = [], np.zeros(3)
@@ -126,5 +130,6 @@ def forecast(runs: list[Run], done: set[str], study: Study) -> Sheet:
         totals += left * np.array([1, *each])
     count, steps, seconds = totals.tolist()
     note = f"{count:,.0f} runs to do: about {steps:.2g} steps and {number(seconds)} core seconds."
+    note += " Fewer, as series reach their target." * study.stop_at_target
     columns = ["settings", "runs to do", "stored", "K", "steps each", "core seconds each"]
     return Sheet("Estimated cost", columns, rows, [note])
