@@ -11,13 +11,16 @@ import os
 import subprocess
 import sys
 import time
+from importlib import import_module
 
 import numpy as np
 from harness import table
 from scipy.stats import gmean
 
 import distampi as da
-from distampi.assessment import truth
+
+#: Release 0.3.0 has this module at the top of its package.
+truth = getattr(da, "truth", None) or import_module("distampi.assessment.truth")
 
 N, INSTANCES, DIMS = 30_000, 18, (1, 2, 4)
 

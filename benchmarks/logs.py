@@ -18,7 +18,6 @@ from harness import table, timed
 from scipy.signal import lfilter
 
 import distampi as da
-from distampi.assessment import truth
 
 HILL, ROWS, LOGS = da.problems.CarOnHill(), 55_000, 10
 LARGE = da.problems.Manufactured(dim=2, gamma=0.9)
@@ -150,6 +149,8 @@ def solve_file(path):
     row = table(
         "rows", "GiB on disk", "reading, s", "solving, s", "peak GiB", "sup error", "status"
     )
+    from distampi.assessment import truth  # the other parts also run on release 0.3.0
+
     size, error = Path(path).stat().st_size / 2**30, truth.error(LARGE, solution).sup
     row(f"{log.n:,}", size, reading, solving, peak, error, solution.status)
 

@@ -24,7 +24,6 @@ from harness import table, timed
 from logs import columns
 
 import distampi as da
-from distampi.system import machine
 
 ROWS, ONE = 20_000, da.Local(threads=1)
 #: For each rule, what to patch under distampi.schemes to do without it.
@@ -67,7 +66,10 @@ def yardstick(family, seed):
 
 
 def solved(stick, source, n, seed, seconds=None):
-    with warnings.catch_warnings(action="ignore"), patch.object(machine, "cores", lambda: 1):
+    with (
+        warnings.catch_warnings(action="ignore"),
+        patch("distampi.system.machine.cores", lambda: 1),
+    ):
         seconds, solution = timed(
             da.solve, source, da.AMPI(n=n, seconds=seconds), seed=seed, cluster=ONE
         )
@@ -131,7 +133,7 @@ def run(job):
 
 def results(kind, families, seeds, n, without="nothing", show=True):
     jobs, found = [(kind, family, seed, n, without) for seed in seeds for family in families], []
-    with get_context("spawn").Pool(machine.cores()) as pool:
+    with get_context("spawn").Pool(len(os.sched_getaffinity(0))) as pool:
         for figures in pool.imap_unordered(run, jobs):
             if show:
                 row = row if found else table(*figures)  # noqa: F821
