@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import distampi as da
+from distampi.system import machine
 from toys import UNIT, Bandit, Drift, literal, solve
 
 ACTION_BOX = da.Domain(states=UNIT, actions=UNIT, gamma=0.5)
@@ -164,7 +165,7 @@ def test_too_many_centres_are_refused_with_a_count_that_fits(evaluation):
 
 
 def test_an_lstd_system_can_be_too_large_where_a_regression_is_not(monkeypatch):
-    monkeypatch.setattr(da.machine, "free_memory", lambda: 2**28)
+    monkeypatch.setattr(machine, "free_memory", lambda: 2**28)
     problem = unsimulated(domain=Drift.domain.replace(actions=da.Discrete(400)))
     with pytest.raises(da.TooLargeError, match="would fit"):
         solve(problem, literal(500, evaluation=da.LSTD()))

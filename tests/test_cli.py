@@ -13,7 +13,6 @@ from distampi.config import Config
 from toys import ROOT
 
 CONFIGS = sorted((ROOT / "configs").glob("*.toml"))
-STUDIES = sorted((ROOT / "configs" / "studies").glob("*.toml"))
 SMALL = '[problem]\nkind = "replacement"\n\n[method]\nn = 2000\niterations = 3\nliteral = true\n'
 
 

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import distampi as da
 from distampi.logs import parts, scan
+from distampi.system import machine
 from logged import assert_same, joined
 from toys import LINE, literal, solve
 
@@ -334,6 +335,6 @@ def test_a_first_step_that_pays_nothing_is_no_false_step():
 def test_a_large_log_that_cannot_be_sorted_here_is_refused(tmp_path, monkeypatch):
     TANK[::-1].to_parquet(tmp_path / "log.parquet")
     monkeypatch.setattr(scan, "MEMORY", 0)
-    monkeypatch.setattr(da.machine, "free_memory", lambda: 1000)
+    monkeypatch.setattr(machine, "free_memory", lambda: 1000)
     with pytest.raises(da.TooLargeError, match="not in order"):
         read(tmp_path / "log.parquet")

@@ -145,8 +145,8 @@ class _Paths:
         source, backup = self._source, for_log(method, self._source.log).backup
         assert isinstance(backup, Given)
         if not isinstance(space := source.domain.actions, Box):
-            return given.probabilities(backup, space, self.places, None, None)
-        chosen = classes(space, given.actions_within(backup, source.hints, self.places))
+            return given.probabilities(backup.reference, space, self.places, None, None)
+        chosen = classes(space, given.actions_within(backup.reference, source.hints, self.places))
         return np.eye(class_count(space))[chosen]
 
     def _unknown(self, chances: Array) -> Array:

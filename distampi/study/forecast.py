@@ -81,7 +81,9 @@ def _costs(points: list[Point], trial: Callable[[Point], Cost], long: float) -> 
             break
         n = min(_GROWTH * n, max(sizes))
     works, seconds = np.transpose([(_work(point), cost.solving) for point, cost in tried])
-    power = np.clip(np.diff(np.log(seconds)) / np.diff(np.log(works)), *_POWERS)[-1:].sum()
+    timed = seconds > 0  # a trial that fails takes none
+    powers = np.diff(np.log(seconds[timed])) / np.diff(np.log(works[timed]))
+    power = np.clip(powers, *_POWERS)[-1:].sum()
     found = []
     for point in points:
         method, times = point.method, max(_work(point) / works[-1], 1) ** power

@@ -58,9 +58,10 @@ def following(method: AMPI, domain: Domain, margin: float) -> AMPI:
 def held_back(method: AMPI, domain: Domain) -> list[str]:
     """The given settings that fall short of what this n calls for."""
     basis, used = method.basis, rules.completed(method, domain)
+    m = used.evaluation.horizon
+    backups = (method.iterations or math.inf) * (m if m < math.inf else 1)
     short = {
-        "iterations": method.literal
-        and (method.iterations or math.inf) < iterations(method, domain, 1),
+        "iterations": method.literal and backups < iterations(method, domain, 1),
         "ridge": isinstance(method.ridge, float)
         and method.ridge
         > PaperRidge()(method.size, used.kernel.smoothness, rules.kernel_axes(domain)),
