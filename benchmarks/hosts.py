@@ -14,7 +14,8 @@ from pathlib import Path
 import psutil
 
 ADDRESS, DASHBOARD = "10.77.0.1:6379", "http://127.0.0.1:8265"
-_HIDING = "sh", "-c", 'mount -t tmpfs hidden "$0" && exec "$@"'
+# Ray uses the head's path for its files on every host, and each host must have its own there.
+_OWN_FILES = 'mount -t tmpfs hidden "$0" && mount --bind "$RAY_TMPDIR" "$HOME/h1" && exec "$@"'
 
 
 def run(*words):
@@ -45,7 +46,7 @@ class Hosts:
         if k == 1:
             words += ["--head", "--num-cpus=0", f"--include-dashboard={self._dashboard}"]
         else:
-            words = [*_HIDING, Path(sys.argv[0]).resolve().parent, *words]
+            words = ["sh", "-c", _OWN_FILES, Path(sys.argv[0]).resolve().parent, *words]
             words += [f"--address={ADDRESS}", f"--num-cpus={self._cpus}"]
         with (log := Path.home() / f"host{k}.log").open("w") as file:
             self._nodes[k] = subprocess.Popen(

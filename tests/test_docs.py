@@ -75,7 +75,7 @@ def test_the_readmes_example_runs_and_says_what_happens(run, capsys):
 
 def test_the_gymnasium_tutorial_runs_and_says_what_happens(run):
     script = run("gymnasium.md")
-    assert script["returns"].mean() > 50  # random actions get about 22
+    assert script["returns"].mean() > 400  # of at most 500. Random actions get about 22.
     assert script["flows"] == [1, 0, -1]
     assert script["choices"].tolist() == [0, 1]
     text = (ROOT / "docs" / "gymnasium.md").read_text(encoding="utf-8")
