@@ -213,11 +213,11 @@ class ByEpisodes:
         endless = criterion.discounted and outcome.regression.rows.discounts.all()
         # Only a gap that noise explains, so that the offset hides nothing.
         if endless and score.noise and score.within(0, 3):
-            figures["level_error"] = self._level(score, visited, int(steps))
+            figures["level_error"] = self._mend_offset(score, visited, int(steps))
         score.noise = 0.0
         return figures
 
-    def _level(self, score: Score, visited: Array, most: int) -> float:
+    def _mend_offset(self, score: Score, visited: Array, most: int) -> float:
         """Shift the best Q by its gap, as far as that is known. It returns the error that is left.
 
         The gap is measured again, with up to `most` steps, if those can halve that error.

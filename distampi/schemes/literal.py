@@ -126,12 +126,12 @@ class Literal:
         window = 0 if tally.terminated == tally.samples else half_life(gamma, steps)
         settled = self._settling.settled(after, noise, window)
         state.converged = (state.converged or settled) and rms(after - before) <= 4 * noise
-        state.level_error = self._level_error(fit, tally, steps)
+        state.level_error = self._offset_error(fit, tally, steps)
         if run.backup.accumulates and state.q:
             state.earlier = state.q + state.earlier if state.earlier else state.q
         state.q, state.settling = fit.q, vars(self._settling)
 
-    def _level_error(self, fit: Fit, tally: Tally, steps: float) -> float:
+    def _offset_error(self, fit: Fit, tally: Tally, steps: float) -> float:
         """Each fit adds its own noise to what the discount leaves of the earlier ones'.
 
         Fresh noise adds in squares. Draws from a log share the log's, which adds up in full.
